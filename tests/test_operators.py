@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchnorm
 from tests.conftest import CPU, needs_gpu, only_on
 from tests.oracle import DTYPES
-from torchnorm import _kernels
+from torchnorm import _C, _kernels
 from torchnorm._activations import CODES
 
 ops = torch.ops.torchnorm
@@ -88,8 +89,8 @@ def test_opcheck_with_gradients(device, activation, training):
     assert set(torch.library.opcheck(ops.normalise.default, call).values()) == {"SUCCESS"}
 
 
-def freed(tensor):
-    tensor = tensor.clone()
+def freed(tensor, offset=0):
+    tensor = torch.stack([tensor, tensor])[offset]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -99,6 +100,7 @@ SPOILERS = {
     "longer": lambda t: t.flatten().repeat(2),
     "dtype": lambda t: t.to(torch.int16),
     "freed": freed,
+    "freed view": lambda t: freed(t, 1),
     "meta": lambda t: t.to("meta"),
 }
 
@@ -111,8 +113,10 @@ def test_each_wrong_tensor_raises(device, name, spoil):
     good = arguments(operator, device)
     for argument, value in zip(operator.default._schema.arguments, good, strict=True):
         if isinstance(value, torch.Tensor):
-            with pytest.raises(RuntimeError, match=f"bad argument: .*({argument.name}|meta)"):
-                operator(*arguments(operator, device, **{argument.name: SPOILERS[spoil](value)}))
+            call = arguments(operator, device, **{argument.name: SPOILERS[spoil](value)})
+            for way in (operator, getattr(_kernels, f"_{name}")):
+                with pytest.raises(RuntimeError, match=f"bad argument: .*({argument.name}|meta)"):
+                    way(*call)
 
 
 @native
@@ -156,9 +160,44 @@ def test_no_memory_for_a_workspace_is_torchs_error(monkeypatch):
     def operator(*_):
         raise RuntimeError("torchnorm: out of memory for a workspace of 48 bytes")
 
-    monkeypatch.setattr(_kernels, "_forward_into", operator)
+    monkeypatch.setattr(_C, "forward_into", operator)
     with pytest.raises(torch.OutOfMemoryError, match="48 bytes"):
-        torchnorm.BatchNorm(3)(torch.randn(4, 3))
+        _kernels._operator("forward_into")()
+
+
+@native
+@pytest.mark.parametrize("name", ["forward_into", "backward_into"])
+def test_the_shortcut_writes_what_the_operator_writes(device, name):
+    calls = []
+    for function in (getattr(ops, name), getattr(_C, name)):
+        torch.manual_seed(0)
+        calls.append(arguments(getattr(ops, name), device))
+        assert function(*calls[-1]) is None
+    torch.testing.assert_close(*calls, rtol=0, atol=0)
+
+
+@native
+@pytest.mark.parametrize(
+    "unusual",
+    [
+        torch._neg_view,
+        torch.Tensor.to_sparse,
+        lambda t: t.as_subclass(type("Subclass", (torch.Tensor,), {})),
+        lambda t: torch._efficientzerotensor(t.shape, device=t.device),
+        SPOILERS["meta"],
+    ],
+)
+def test_the_shortcut_leaves_unusual_tensors_to_the_dispatcher(device, unusual):
+    weight = unusual(torch.rand(6, device=device))
+    call = arguments(ops.forward_into, device, weight=weight)
+    assert _C.forward_into(*call) is NotImplemented
+    assert call[16] == 3
+
+
+def test_a_tracer_sees_the_kernels():
+    layer, (x, other) = torchnorm.BatchNorm(3).eval(), torch.randn(2, 4, 3)
+    with torch.no_grad():
+        assert torch.equal(make_fx(lambda x: layer(x))(x)(other), layer(other))
 
 
 @only_on(*CPU)

@@ -36,6 +36,7 @@ MODULES: dict[type, str] = {
 NAMES = tuple(_C.activations)
 CODES = {name: code for code, name in enumerate(NAMES)}
 IDENTITY = CODES["identity"]
+NONE = (IDENTITY, 0.0)
 PIECEWISE = (CODES["relu"], CODES["leaky_relu"], CODES["relu6"])
 _DEFAULT_SLOPE = 0.01
 
@@ -43,7 +44,7 @@ _DEFAULT_SLOPE = 0.01
 def parse(activation: Any) -> tuple[int, float]:
     """The code, and the negative slope."""
     if activation is None:
-        return IDENTITY, 0.0
+        return NONE
     if isinstance(activation, str):
         if activation not in CODES:
             raise ValueError(f"activation must be one of {', '.join(NAMES)}, got {activation!r}")

@@ -1,6 +1,6 @@
 """The kernels as a differentiable function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ def forward(
     x = operands[0]
     output = torch.empty_like(x)
     statistics = _kernels.new_statistics(x, options) if saving or options.batch_statistics else None
-    gates = _kernels.new_gates(operands, options) if saving else None
+    gated = operands[3] is not None and saving and options.activation in _activations.PIECEWISE
+    gates = _kernels.new_gates(x) if gated else None
     gathered = None
     if ranks is not None and statistics is not None:
         _kernels.forward(operands, options, None, statistics)
@@ -42,31 +43,37 @@ def save(
     ranks: Ranks | None,
     statistics: Tensor | None,
     gates: Tensor | None,
+    rectified: Tensor | None = None,
 ) -> None:
     """Keeps only what the backward pass reads: never the output, and the residual only for a smooth
-    activation. In place of gates, a compiled graph gives a ReLU's output; see _compiled.py."""
+    activation. A compiled graph has no gates, and gives a ReLU's output, `rectified`, instead."""
     x, weight, bias, residual, mask = operands
-    if gates is not None or options.activation == _activations.IDENTITY:
+    if gates is not None or rectified is not None or options.activation == _activations.IDENTITY:
         residual = None
-    ctx.save_for_backward(x, weight, bias, residual, mask, statistics, gates)
+    ctx.save_for_backward(x, weight, bias, residual, mask, statistics, gates, rectified)
     ctx.options, ctx.ranks = options, ranks
 
 
-def _load(ctx: Any, grad: Tensor) -> tuple[Any, Options, Tensor, Any, Tensor | None]:
-    """The operands, options, gradient, statistics and gates of the backward pass."""
-    *operands, statistics, gates = ctx.saved_tensors
-    if gates is None or not gates.is_floating_point():
-        return operands, ctx.options, grad, statistics, gates
-    plain = ctx.options._replace(activation=_activations.IDENTITY)
-    return operands, plain, torch.ops.aten.threshold_backward(grad, gates, 0), statistics, None
+def backward(
+    ctx: Any, grad: Tensor, kernel: Callable[..., Gradients] | None = _kernels.backward
+) -> Gradients:
+    """The gradients of the input, weight, bias and residual, and None for Normalise's last
+    argument. `kernel` is like _kernels.backward, or None for the reference."""
+    *operands, statistics, gates, rectified = ctx.saved_tensors
+    options, ranks = ctx.options, ctx.ranks
+    if rectified is not None:
+        grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
+        options = options._replace(activation=_activations.IDENTITY)
+    arguments = (operands, options, grad, statistics, gates)
+    if (
+        kernel is None
+        or (type(grad) is not Tensor and kernel is _kernels.backward)
+        or torch.is_grad_enabled()
+        or is_transforming()
+        or is_legacy_batchedtensor(grad)
+    ):
+        return *_differentiable_backward(*arguments, ctx.needs_input_grad[:4], ranks), None
 
-
-def backward(ctx: Any, grad: Tensor, kernel: Callable[..., Gradients]) -> Gradients:
-    """The gradients of the input, weight, bias and residual. `kernel` is like _kernels.backward."""
-    if torch.is_grad_enabled() or is_transforming() or is_legacy_batchedtensor(grad):
-        return differentiable_backward(ctx, grad)
-    operands, options, grad, _, _ = arguments = _load(ctx, grad)
-    ranks = ctx.ranks
     x, weight, bias, residual = ctx.needs_input_grad[:4]
     # With nothing between the sum and the output, the residual's gradient is the output's.
     passes_through = (
@@ -85,13 +92,20 @@ def backward(ctx: Any, grad: Tensor, kernel: Callable[..., Gradients]) -> Gradie
             else local
         )
         results = (shared[0], local[1], local[2], shared[3])
-    return results[0], results[1], results[2], grad if passes_through else results[3]
+    return results[0], results[1], results[2], grad if passes_through else results[3], None
 
 
-def differentiable_backward(ctx: Any, grad: Tensor) -> Gradients:
-    """backward(), by running the reference again and differentiating it."""
-    (x, weight, bias, residual, mask), options, grad, statistics, gates = _load(ctx, grad)
-    needs = ctx.needs_input_grad[:4]
+def _differentiable_backward(
+    operands: Any,
+    options: Options,
+    grad: Tensor,
+    statistics: Tensor,
+    gates: Tensor | None,
+    needs: Sequence[bool],
+    ranks: Ranks | None,
+) -> Gradients:
+    """By running the reference again and differentiating it."""
+    x, weight, bias, residual, mask = operands
     if gates is not None:
         # The activation's derivative is the residual's gradient for a gradient of ones.
         only_residual = (False, False, False, True, False)
@@ -108,7 +122,7 @@ def differentiable_backward(ctx: Any, grad: Tensor) -> Gradients:
             residual = torch.zeros_like(x, requires_grad=True)
         # Views, so that each gradient is a partial one even if these depend on each other.
         views: Any = [None if t is None else t.view_as(t) for t in (x, weight, bias, residual)]
-        output = _reference.normalise((*views, mask), options, UNTRACKED, ctx.ranks, statistics)
+        output = _reference.normalise((*views, mask), options, UNTRACKED, ranks, statistics)
         wanted = [view for view, needed in zip(views, needs, strict=True) if needed]
         found = iter(torch.autograd.grad(output, wanted, grad, create_graph=recording))
     return [next(found) if needed else None for needed in needs]
@@ -132,11 +146,7 @@ class Normalise(torch.autograd.Function):
         save(ctx, operands, options, ranks, statistics, gates)
         return output
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        if type(grad) is Tensor:
-            return *backward(ctx, grad, _kernels.backward), None
-        return *differentiable_backward(ctx, grad), None
+    backward = staticmethod(backward)  # type: ignore[assignment]
 
 
 class NormaliseWithoutKernels(torch.autograd.Function):
@@ -147,17 +157,19 @@ class NormaliseWithoutKernels(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         operands, (options, running, ranks) = arguments[:5], arguments[5:]
         statistics = _reference.gather_statistics(operands[0], operands[4], options, ranks)
-        ctx.save_for_backward(*operands, statistics, None)
+        ctx.save_for_backward(*operands, statistics, None, None)
         ctx.options, ctx.ranks = options, ranks
         return _reference.normalise(operands, options, running, ranks, statistics)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return *differentiable_backward(ctx, grad), None, None, None, None
+        return *backward(ctx, grad, None), None, None, None
 
 
 # Function.apply only adds the handling of torch.func, whose calls never come here.
 _apply = super(torch.autograd.Function, Normalise).apply  # type: ignore[misc]
+# Nor does the node need to find out, on every call, which method to run.
+Normalise._backward_cls.apply = backward  # type: ignore[attr-defined]
 
 
 def normalise(

@@ -144,6 +144,7 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
         options,
         ranks if ranks.size > 1 else None,
         statistics,
+        None,
         y if rectified else None,
     )
 

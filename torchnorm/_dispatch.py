@@ -38,7 +38,8 @@ def normalise(
         and type(channel_dim) is int
         and _is_usual(input, weight, bias, residual, running, eps, groups)
     ):
-        options = Options(1, groups, *_activations.parse(activation), eps, batch_statistics)
+        curve = _activations.NONE if activation is None else _activations.parse(activation)
+        options = tuple.__new__(Options, (1, groups, *curve, eps, batch_statistics))
         try:
             return _autograd.normalise(
                 (input, weight, bias, residual, None), options, running, None
@@ -89,10 +90,9 @@ def _is_usual(
         return False
     mean, var, _, momentum = running
     shape, dtype = x.shape, x.dtype
+    allowed = _checks.VECTOR_DTYPES.get(dtype, ())
     for vector in (weight, bias, mean, var):
-        if vector is not None and (
-            type(vector) not in _PLAIN or vector.dtype not in _checks.VECTOR_DTYPES.get(dtype, ())
-        ):
+        if vector is not None and (type(vector) not in _PLAIN or vector.dtype not in allowed):
             return False
     return (
         (x.is_cpu or (x.is_cuda and _backends.has_cuda))

@@ -4,27 +4,42 @@ The input, residual and mask are dense and in one memory order. `statistics` has
 (count, mean, biased variance) for each channel, or for each group of each sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchnorm import _activations, _backends, _layout  # noqa: F401  (_backends loads the kernels)
+from torchnorm import _C, _activations, _backends, _layout  # noqa: F401  (_backends loads the kernels)
 from torchnorm._call import UNTRACKED, Operands, Options, Running, is_recomputing
 
 # Of the input, weight, bias and residual, and then the totals that ranks add up.
 Gradients = Sequence[Tensor | None]
 
-# Without the Python wrapper, which costs a microsecond.
-_forward_into = torch.ops.torchnorm.forward_into.default._op
-_backward_into = torch.ops.torchnorm.backward_into.default._op
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
+_profiling = torch._C._autograd._profiler_enabled
 
 
-def _explained(error: RuntimeError) -> RuntimeError:
-    """The stable ABI cannot raise OutOfMemoryError."""
-    if "torchnorm: out of memory" in str(error):
-        return torch.OutOfMemoryError(f"CUDA out of memory. {error}")
-    return error
+def _operator(name: str) -> Callable[..., None]:
+    """Goes through the dispatcher only if that has something to do: it is most of a small input's
+    time."""
+    direct, dispatched = getattr(_C, name), getattr(torch.ops.torchnorm, name).default
+
+    def call(*arguments: Any) -> None:
+        try:
+            watched = _dispatch_modes() or _function_modes() or _profiling()
+            if watched or direct(*arguments) is NotImplemented:
+                dispatched(*arguments)
+        except RuntimeError as error:
+            if "torchnorm: out of memory" in str(error):  # the stable ABI cannot raise this type
+                raise torch.OutOfMemoryError(f"CUDA out of memory. {error}") from None
+            raise
+
+    return call
+
+
+_forward_into, _backward_into = _operator("forward_into"), _operator("backward_into")
 
 
 def new_statistics(x: Tensor, options: Options) -> Tensor:
@@ -32,12 +47,9 @@ def new_statistics(x: Tensor, options: Options) -> Tensor:
     return torch.empty(sets, 3, dtype=torch.float64, device=x.device)
 
 
-def new_gates(operands: Operands, options: Options) -> Tensor | None:
+def new_gates(x: Tensor) -> Tensor:
     """Gates are a bit for each element, which spares the backward pass the residual."""
-    if operands[3] is None or options.activation not in _activations.PIECEWISE:
-        return None
-    x = operands[0]
-    return x.new_empty(x.numel() * x.element_size() // 16 + 8, dtype=torch.uint8)
+    return torch.empty(x.nbytes // 16 + 8, dtype=torch.uint8, device=x.device)
 
 
 def new_gradients(operands: Operands, statistics: Tensor, needs: Sequence[bool]) -> Gradients:
@@ -65,15 +77,14 @@ def forward(
         if statistics is not None:
             statistics.zero_()
         return
-    updates = options.batch_statistics and running is not UNTRACKED
+    mean, _, batches, _ = running
+    updates = options.batch_statistics and (mean is not None or batches is not None)
     if updates and is_recomputing():
         updates, running = False, UNTRACKED
-    try:
-        _forward_into(*operands, *options, output, statistics, gates, *running, gathered)
-    except RuntimeError as error:
-        raise _explained(error) from None
+    _forward_into(*operands, *options, output, statistics, gates, *running, gathered)
     if updates:  # an operator's writes do not count as changes for autograd
-        torch._C._increment_version([t for t in running[:3] if t is not None])
+        written = running[:2] if batches is None else (batches,) if mean is None else running[:3]
+        torch._C._increment_version(written)
 
 
 def track(statistics: Tensor, running: Running) -> None:
@@ -102,8 +113,5 @@ def backward(
         grad = grad.contiguous(memory_format=_layout.memory_format(x))
     given = totals is not None
     outputs = (*results[:4], totals) if given else results
-    try:
-        _backward_into(*operands, *options, grad, statistics, gates, *outputs, given)
-    except RuntimeError as error:
-        raise _explained(error) from None
+    _backward_into(*operands, *options, grad, statistics, gates, *outputs, given)
     return results

@@ -12,8 +12,6 @@
 namespace torchnorm {
 
 using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // The prefix tells torchnorm/_dispatch.py that nothing has been changed.
@@ -25,7 +23,8 @@ void require(bool condition, const Words&... words) {
   throw std::runtime_error(message.str());
 }
 
-// The axis that comes i-th, from the outermost, in a channels_last tensor.
+// The axis that comes i-th, from the outermost, in each memory format.
+inline int64_t contiguous_axis(int64_t i, int64_t) { return i; }
 inline int64_t channels_last_axis(int64_t i, int64_t rank) {
   return i == 0 ? 0 : i == rank - 1 ? 1 : i + 1;
 }
@@ -60,7 +59,7 @@ inline Shape shape_of(Sizes sizes, Sizes strides, int64_t channel_dim, int64_t g
     shape.group = shape.channels / groups;
   }
 
-  const bool contiguous = is_dense(sizes, strides, [](int64_t i, int64_t) { return i; });
+  const bool contiguous = is_dense(sizes, strides, contiguous_axis);
   require(contiguous || is_dense(sizes, strides, channels_last_axis),
           "input must be contiguous or channels_last");
   int64_t* side = &shape.outer;
@@ -77,8 +76,7 @@ inline Shape shape_of(Sizes sizes, Sizes strides, int64_t channel_dim, int64_t g
   return shape;
 }
 
-inline DType dtype_of(const Tensor& tensor, const char* name) {
-  const ScalarType type = tensor.scalar_type();
+inline DType dtype_of(ScalarType type, const char* name) {
   if (type == ScalarType::Float) return DType::kFloat32;
   if (type == ScalarType::Double) return DType::kFloat64;
   if (type == ScalarType::Half) return DType::kFloat16;
@@ -88,7 +86,10 @@ inline DType dtype_of(const Tensor& tensor, const char* name) {
 }
 
 // Checks the other tensors against the input. An absent one gives a null pointer.
+template <class Tensor>
 class Arguments {
+  using OptionalTensor = std::optional<Tensor>;
+
  public:
   Arguments(const Tensor& input, int64_t channel_dim, int64_t groups)
       : sizes_(input.sizes()),
@@ -118,13 +119,14 @@ class Arguments {
   template <class P = void>
   PerChannel per_channel(const OptionalTensor& tensor, const char* name) const {
     if (!tensor) return {};
-    require(tensor->dim() == 1 && tensor->size(0) == shape_.channels, name, " must be a vector of ",
-            shape_.channels, " elements, got ", tensor->numel(), " in ", tensor->dim(),
-            " dimensions");
-    const int64_t stride = tensor->stride(0);
+    const Sizes sizes = tensor->sizes();
+    require(sizes.equals({shape_.channels}), name, " must be a vector of ", shape_.channels,
+            " elements, got ", tensor->numel(), " in ", sizes.size(), " dimensions");
+    const int64_t stride = tensor->strides()[0];
     require(std::is_const_v<P> || stride != 0 || shape_.channels == 1, name,
             " is written to, so it must not be an expanded tensor");
-    return {const_cast<void*>(data<P>(*tensor, name)), stride, dtype_of(*tensor, name)};
+    return {const_cast<void*>(data<P>(*tensor, name)), stride,
+            dtype_of(tensor->scalar_type(), name)};
   }
 
   // A dense tensor of `count` P. Only a mask has a reason to be channels_last.
@@ -135,8 +137,9 @@ class Arguments {
     const int64_t expected = count * sizeof(P) / tensor->element_size();
     require(tensor->numel() == expected, name, " must have ", expected, " elements, got ",
             tensor->numel());
+    const Sizes sizes = tensor->sizes(), strides = tensor->strides();
     require(
-        tensor->is_contiguous() || is_dense(tensor->sizes(), tensor->strides(), channels_last_axis),
+        is_dense(sizes, strides, contiguous_axis) || is_dense(sizes, strides, channels_last_axis),
         name, " must be contiguous");
     return data<P>(*tensor, name);
   }

@@ -1,9 +1,12 @@
 #include "bindings/backends.h"
 
 #include <dlfcn.h>
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <atomic>
+#include <optional>
+#include <vector>
 
 namespace torchnorm {
 namespace {
@@ -16,6 +19,32 @@ void run_in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
   torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) task(i);
   });
+}
+
+torch::stable::Tensor new_workspace(int64_t bytes, bool cuda, int device) {
+  const int64_t stride = 1;
+  const int32_t type = cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), type, device,
+                               &handle)) {
+    throw std::runtime_error("torchnorm: out of memory for a workspace of " +
+                             std::to_string(bytes) + " bytes");
+  }
+  return torch::stable::Tensor(handle);
+}
+
+template <class Pass>
+void run_on(void (*entry)(const Pass&, const Host&), const Pass& pass, bool cuda, int device) {
+  Host host = make_host(cuda ? device : 0);
+  std::optional<torch::stable::accelerator::DeviceGuard> guard;
+  if (cuda) guard.emplace(device);
+  // torch's allocator keeps freed memory for the stream that it was taken on.
+  std::vector<torch::stable::Tensor> workspaces;
+  const auto allocate = [&](int64_t bytes) {
+    return workspaces.emplace_back(new_workspace(bytes, cuda, host.device)).data_ptr();
+  };
+  host.allocate = std::ref(allocate);
+  entry(pass, host);
 }
 
 }  // namespace
@@ -39,6 +68,14 @@ Strategy exchange_strategy(Strategy strategy) { return chosen_strategy.exchange(
 Host make_host(int device) {
   return {device, static_cast<int>(torch::stable::get_num_threads()), chosen_strategy,
           run_in_parallel, nullptr};
+}
+
+void run(const Forward& pass, bool cuda, int device) {
+  run_on(backend_for(cuda).forward, pass, cuda, device);
+}
+
+void run(const Backward& pass, bool cuda, int device) {
+  run_on(backend_for(cuda).backward, pass, cuda, device);
 }
 
 }  // namespace torchnorm

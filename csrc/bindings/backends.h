@@ -19,4 +19,8 @@ Strategy exchange_strategy(Strategy strategy);
 // A Host that cannot allocate.
 Host make_host(int device);
 
+// On the CPU, or on that CUDA device.
+void run(const Forward& pass, bool cuda, int device);
+void run(const Backward& pass, bool cuda, int device);
+
 }  // namespace torchnorm

@@ -1,10 +1,10 @@
-// torchnorm._C: loading backends, facts about the build, and launch plans. Importing it registers
-// the operators.
+// torchnorm._C: loading backends, facts about the build, launch plans, and the short way to the
+// operators. Importing it registers them with the dispatcher.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "bindings/arguments.h"
-#include "bindings/backends.h"
+#include "bindings/borrowed.h"
+#include "bindings/operators.h"
 #include "cpu/pages.h"
 
 namespace py = pybind11;
@@ -34,6 +34,13 @@ py::dict plan(bool cuda, int device, const std::vector<int64_t>& sizes,
                   "shared_bytes"_a = report.shared_bytes, "on_chip"_a = report.on_chip);
 }
 
+// The function returns NotImplemented, having done nothing, if it cannot borrow every tensor.
+template <class Operator>
+void define_shortcut(py::module_& m, const char* name, Operator function) {
+  m.def(name, function, py::call_guard<py::gil_scoped_release>());
+  m.def(name, [](const py::args&) { return py::handle(Py_NotImplemented); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
@@ -44,6 +51,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("load_backend", &load_backend, "cuda"_a, "path"_a);
   m.def("ask_for_huge_pages", &cpu::ask_for_huge_pages, "address"_a, "bytes"_a);
   m.def("finds_extremes", [] { return backend_for(false).extremes != nullptr; });
+  define_shortcut(m, "forward_into", &forward_into<Borrowed>);
+  define_shortcut(m, "backward_into", &backward_into<Borrowed>);
   m.def("plan", &plan);
   m.def("exchange_strategy", [](int strategy) {
     return static_cast<int>(exchange_strategy(static_cast<Strategy>(strategy)));
