@@ -19,21 +19,9 @@ def is_transforming() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def forward(
-    operands: Operands, options: Options, running: Running, ranks: Ranks | None, saving: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the statistics and the gates."""
-    x = operands[0]
-    output = torch.empty_like(x)
-    statistics = _kernels.new_statistics(x, options) if saving or options.batch_statistics else None
-    gated = operands[3] is not None and saving and options.activation in _activations.PIECEWISE
-    gates = _kernels.new_gates(x) if gated else None
-    gathered = None
-    if ranks is not None and statistics is not None:
-        _kernels.forward(operands, options, None, statistics)
-        gathered = _collectives.gather(statistics, ranks)
-    _kernels.forward(operands, options, output, statistics, gates, running, gathered)
-    return output, statistics, gates
+def _gather(operands: Operands, options: Options, ranks: Ranks) -> Tensor:
+    own = _kernels.measure(operands[0], operands[4], options.channel_dim)
+    return _collectives.gather(own, ranks)
 
 
 def save(
@@ -142,7 +130,10 @@ class Normalise(torch.autograd.Function):
     ) -> Tensor:
         mask, options, running, ranks = others
         operands = (x, weight, bias, residual, mask)
-        output, statistics, gates = forward(operands, options, running, ranks, saving=True)
+        gathered = None if ranks is None else _gather(operands, options, ranks)
+        output, statistics, gates = _kernels.forward(
+            operands, options, (True, True, True), running, gathered
+        )
         save(ctx, operands, options, ranks, statistics, gates)
         return output
 
@@ -178,4 +169,5 @@ def normalise(
     x, weight, bias, residual, mask = operands
     if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias, residual):
         return _apply(x, weight, bias, residual, (mask, options, running, ranks))
-    return forward(operands, options, running, ranks, False)[0]
+    gathered = None if ranks is None else _gather(operands, options, ranks)
+    return _kernels.forward(operands, options, (True, False, False), running, gathered)[0]

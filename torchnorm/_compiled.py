@@ -48,34 +48,21 @@ def _dense(operands: Any) -> Operands:
 
 
 def _measure(x: Tensor, mask: Tensor | None, channel_dim: int, fill: bool = True) -> Tensor:
-    options = Options(channel_dim, 0, _activations.IDENTITY, 0.0, 0.0, True)
-    statistics = _kernels.new_statistics(x, options)
-    if fill:
-        _kernels.forward(_dense((x, None, None, None, mask)), options, None, statistics)
-    return statistics
+    x, *_, mask = _dense((x, None, None, None, mask))
+    return _kernels.measure(x, mask, channel_dim, fill)
 
 
 def _normalise(*arguments: Any, fill: bool = True) -> tuple[Tensor, Tensor]:
-    operands = _dense(arguments[_OPERANDS])
-    options = Options(*arguments[_OPTIONS])
+    operands, options = _dense(arguments[_OPERANDS]), Options(*arguments[_OPTIONS])
     mean, variance, gathered = arguments[_OPTIONS.stop : -2]
-    output = torch.empty_like(operands[0])
-    statistics = _kernels.new_statistics(output, options)
-    if fill:
-        running = UNTRACKED if options.batch_statistics else Running(mean, variance, None, 0.0)
-        _kernels.forward(operands, options, output, statistics, None, running, gathered)
-    return output, statistics
+    running = UNTRACKED if options.batch_statistics else Running(mean, variance, None, 0.0)
+    return _kernels.forward(operands, options, (True, True, False), running, gathered, fill)[:2]
 
 
 def _normalise_backward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
-    operands = _dense(arguments[_OPERANDS])
+    operands, options = _dense(arguments[_OPERANDS]), Options(*arguments[_OPTIONS])
     grad, statistics, needs, totals = arguments[_OPTIONS.stop :]
-    if fill:
-        results = _kernels.backward(
-            operands, Options(*arguments[_OPTIONS]), grad, statistics, None, needs, totals
-        )
-    else:
-        results = _kernels.new_gradients(operands, statistics, needs)
+    results = _kernels.backward(operands, options, grad, statistics, None, needs, totals, fill)
     return tuple(grad.new_empty(0) if result is None else result for result in results)
 
 

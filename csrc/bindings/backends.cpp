@@ -27,8 +27,8 @@ torch::stable::Tensor new_workspace(int64_t bytes, bool cuda, int device) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), type, device,
                                &handle)) {
-    throw std::runtime_error("torchnorm: out of memory for a workspace of " +
-                             std::to_string(bytes) + " bytes");
+    throw OutOfMemory("torchnorm: out of memory for a workspace of " + std::to_string(bytes) +
+                      " bytes");
   }
   return torch::stable::Tensor(handle);
 }

@@ -1,11 +1,17 @@
 // Which backend serves which device, and what torch lends it.
 #pragma once
 
+#include <stdexcept>
 #include <string>
 
 #include "common/backend.h"
 
 namespace torchnorm {
+
+// For a workspace, before anything has been written.
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // Makes the library at `path` serve CUDA or CPU tensors from now on.
 void load_backend(bool cuda, const std::string& path);

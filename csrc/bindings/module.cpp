@@ -3,6 +3,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
+
 #include "bindings/borrowed.h"
 #include "bindings/operators.h"
 #include "cpu/pages.h"
@@ -34,11 +36,27 @@ py::dict plan(bool cuda, int device, const std::vector<int64_t>& sizes,
                   "shared_bytes"_a = report.shared_bytes, "on_chip"_a = report.on_chip);
 }
 
-// The function returns NotImplemented, having done nothing, if it cannot borrow every tensor.
-template <class Operator>
-void define_shortcut(py::module_& m, const char* name, Operator function) {
-  m.def(name, function, py::call_guard<py::gil_scoped_release>());
-  m.def(name, [](const py::args&) { return py::handle(Py_NotImplemented); });
+// Defines `name` to run the operator and return True, or to return False if the call must go
+// through the dispatcher: a mode or the profiler is watching, or a tensor cannot be borrowed.
+template <class... Arguments>
+void define_shortcut(py::module_& m, const char* name, void (*function)(Arguments...)) {
+  const py::object torch = py::module_::import("torch").attr("_C");
+  const std::array<py::object, 3> watchers{torch.attr("_len_torch_dispatch_stack"),
+                                           torch.attr("_is_torch_function_mode_enabled"),
+                                           torch.attr("_autograd").attr("_profiler_enabled")};
+  m.def(name, [function, watchers](Arguments... arguments) {
+    for (const py::object& watching : watchers) {
+      if (py::bool_(watching())) return false;
+    }
+    try {
+      const py::gil_scoped_release unlocked;
+      function(arguments...);
+    } catch (const OutOfMemory&) {
+      return false;  // nothing has changed, and the other way raises torch's type of error
+    }
+    return true;
+  });
+  m.def(name, [](const py::args&) { return false; });
 }
 
 }  // namespace

@@ -6,8 +6,8 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from torchnorm import _activations, _dispatch, _kernels
-from torchnorm._call import UNTRACKED, Options
+from torchnorm import _dispatch, _kernels
+from torchnorm._call import UNTRACKED
 
 # Values this near each other, relative to their size, differ only by float64's rounding.
 ROUNDING = 10 * torch.finfo(torch.float64).eps
@@ -26,13 +26,9 @@ class Moments(NamedTuple):
 
 def measure(x: Tensor, axis: int) -> Moments:
     """`x` is contiguous, and of a dtype that the kernels take."""
-    operands = (x, None, None, None, None)
-    if not _dispatch._kernels_serve(operands, UNTRACKED, False):
+    if not _dispatch._kernels_serve((x, None, None, None, None), UNTRACKED, False):
         return _measure_carefully(x, axis, range(x.size(axis)))
-    options = Options(axis, 0, _activations.IDENTITY, 0.0, 0.0, True)
-    statistics = _kernels.new_statistics(x, options)
-    _kernels.forward(operands, options, None, statistics)
-    samples, mean, variance = statistics.t().contiguous().unbind()
+    samples, mean, variance = _kernels.measure(x, None, axis).t().contiguous().unbind()
     moments = Moments(samples, mean, variance.sqrt())
 
     # Below `tiny` the kernel's squares may have underflowed. NaN fails both comparisons.
