@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchnorm
 from tests.conftest import on_each_device
 from tests.oracle import ACTIVATIONS, assert_gradient, padded, random
-from torchnorm import _kernels
+from torchnorm import _C
 
 SHAPES = [((5, 4), False), ((3, 4, 2), False)] + [
     (s, last) for s in [(2, 4, 3, 2), (2, 4, 2, 1, 3)] for last in (False, True)
@@ -99,7 +99,7 @@ def test_any_subset_of_gradients(device, mode):
 
 def test_unwanted_gradients_are_not_computed(monkeypatch):
     calls = []
-    monkeypatch.setattr(_kernels, "_backward_into", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(_C, "backward_into", lambda *arguments: calls.append(arguments) or True)
     layer = torchnorm.BatchNorm(3)
     layer.weight.requires_grad_(False)
     layer(torch.randn(5, 3)).sum().backward()
