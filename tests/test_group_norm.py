@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchnorm
-from tests.conftest import needs_gpu, on_each_device
+from tests.conftest import CPU, needs_gpu, on_each_device, only_on
 from tests.oracle import DTYPES, check, padded, random
 
 SHAPES = [
@@ -45,6 +45,37 @@ def test_epilogue(device, activation):
             residual=torch.randn_like(x) if added else None,
             mask=mask,
         )
+
+
+@only_on(*CPU)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sets_with_few_positions(device, dtype, set_threads):
+    set_threads(3)
+    for shape, groups, last in [
+        ((150, 42), 6, False),
+        ((9, 2400), 2, False),
+        ((70, 30, 3, 3), 5, False),
+        ((8, 12, 5), 12, False),
+        ((40, 57, 2, 3), 3, True),
+    ]:
+        x = random(shape, device, dtype, last)
+        assert torchnorm.tuning.plan(x, groups=groups).strategy == "short_sets"
+        check(x, groups=groups)
+        check(x, groups=groups, activation="relu", residual=torch.randn_like(x), bias=False)
+        check(x, groups=groups, activation="silu", weight=False)
+
+
+@only_on(*CPU)
+def test_sets_with_few_positions_are_accurate_and_apart(device):
+    x = random((20, 200), device) + 1e6
+    x[:, 6] = 1e9
+    x[3] *= 1e25
+    check(x, groups=2)
+    layer = torchnorm.GroupNorm(40, 200)
+    layer.weight.data[5] = x[:, 10] = float("nan")
+    x.requires_grad_()
+    layer(x).backward(torch.ones_like(x))
+    assert x.grad.isnan().any(0).nonzero().flatten().tolist() == list(range(5, 15))
 
 
 @on_each_device

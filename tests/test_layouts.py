@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 import torchnorm
-from tests.conftest import on_each_device
-from tests.oracle import channels_last, check, padded, random
+from tests.conftest import CPU, on_each_device, only_on
+from tests.oracle import DTYPES, channels_last, check, padded, random
+from torchnorm import _C
 
 
 def offset_by_one(x):
@@ -100,3 +101,21 @@ def test_dense_inputs_are_not_copied(last, channel_dim):
 
 def test_batch_past_65535(device):
     check(random((66_000, 2, 2), device))
+
+
+@only_on(*CPU)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_changing_the_memory_format(device, dtype, set_threads):
+    set_threads(3)
+    for shape in [(2, 3, 5, 7), (3, 37, 2, 2), (2, 16, 4, 4), (1, 530, 23, 25), (2, 19, 3, 4, 45)]:
+        x = random(shape, device, dtype)
+        for source, expected in itertools.permutations([x, channels_last(x)]):
+            target = torch.empty_like(expected)
+            assert _C.transpose_into(source, target)
+            assert torch.equal(target, expected)
+    for unserved in (
+        x[:1],
+        x.flip(0)[..., ::2],
+        x.half().float() if dtype.itemsize == 2 else x.half(),
+    ):
+        assert not _C.transpose_into(unserved, channels_last(x))

@@ -106,7 +106,7 @@ def backward(
     if x.numel() == 0:
         return [None if result is None else result.zero_() for result in results]
     if grad.stride() != x.stride():
-        grad = grad.contiguous(memory_format=_layout.memory_format(x))
+        grad = _layout.contiguous(grad, _layout.memory_format(x))
     outputs = results if totals is None else (*results[:4], totals)
     arguments = (*operands, *options, grad, statistics, gates, *outputs, totals is not None)
     if not _C.backward_into(*arguments):

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from torchnorm import _C
 from torchnorm._call import Operands
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -24,6 +25,14 @@ def memory_format(x: Tensor) -> torch.memory_format:
     strides = [x.stride(axis) for axis in inside_out if x.size(axis) != 1]
     rising = all(a < b for a, b in itertools.pairwise([0, *strides]))
     return channels_last if rising and x.size(1) != 1 else torch.contiguous_format
+
+
+def contiguous(x: Tensor, order: torch.memory_format) -> Tensor:
+    """x.contiguous(memory_format=order), faster from one order to the other. Not differentiable."""
+    if x.is_contiguous(memory_format=order):
+        return x
+    copy = torch.empty_like(x, memory_format=order)
+    return copy if _C.transpose_into(x, copy) else copy.copy_(x)
 
 
 def dense(operands: Operands, order: torch.memory_format) -> Operands:

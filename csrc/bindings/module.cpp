@@ -38,8 +38,8 @@ py::dict plan(bool cuda, int device, const std::vector<int64_t>& sizes,
 
 // Defines `name` to run the operator and return True, or to return False if the call must go
 // through the dispatcher: a mode or the profiler is watching, or a tensor cannot be borrowed.
-template <class... Arguments>
-void define_shortcut(py::module_& m, const char* name, void (*function)(Arguments...)) {
+template <class Result, class... Arguments>
+void define_shortcut(py::module_& m, const char* name, Result (*function)(Arguments...)) {
   const py::object torch = py::module_::import("torch").attr("_C");
   const std::array<py::object, 3> watchers{torch.attr("_len_torch_dispatch_stack"),
                                            torch.attr("_is_torch_function_mode_enabled"),
@@ -50,11 +50,15 @@ void define_shortcut(py::module_& m, const char* name, void (*function)(Argument
     }
     try {
       const py::gil_scoped_release unlocked;
-      function(arguments...);
+      if constexpr (std::is_void_v<Result>) {
+        function(arguments...);
+        return true;
+      } else {
+        return function(arguments...);
+      }
     } catch (const OutOfMemory&) {
       return false;  // nothing has changed, and the other way raises torch's type of error
     }
-    return true;
   });
   m.def(name, [](const py::args&) { return false; });
 }
@@ -71,6 +75,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("finds_extremes", [] { return backend_for(false).extremes != nullptr; });
   define_shortcut(m, "forward_into", &forward_into<Borrowed>);
   define_shortcut(m, "backward_into", &backward_into<Borrowed>);
+  define_shortcut(m, "transpose_into", &transpose_into<Borrowed>);
   m.def("plan", &plan);
   m.def("exchange_strategy", [](int strategy) {
     return static_cast<int>(exchange_strategy(static_cast<Strategy>(strategy)));

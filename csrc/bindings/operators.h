@@ -134,4 +134,26 @@ void extremes_into(const Tensor& input, int64_t channel_dim, const Tensor& range
   kernel(call, into, make_host(0));
 }
 
+// Copies between the two memory formats. False if there is no kernel for these tensors.
+template <class Tensor>
+bool transpose_into(const Tensor& from, const Tensor& to) {
+  const Sizes sizes = from.sizes();
+  const auto is = [&](const Tensor& tensor, auto axis) {
+    return tensor.is_cpu() && tensor.sizes().equals(sizes) &&
+           is_dense(sizes, tensor.strides(), axis);
+  };
+  const bool to_last = is(from, contiguous_axis) && is(to, channels_last_axis);
+  const auto kernel = backend_for(false).transpose;
+  if (!kernel || sizes.size() < 3 || from.numel() == 0 || from.scalar_type() != to.scalar_type() ||
+      !(to_last || (is(from, channels_last_axis) && is(to, contiguous_axis)))) {
+    return false;
+  }
+  const int64_t channels = sizes[1], plane = from.numel() / sizes[0] / channels;
+  kernel({Arguments(from, 1, 0).template like_input<const void>(from, "from"),
+          dtype_of(from.scalar_type(), "from"), sizes[0], to_last ? channels : plane,
+          to_last ? plane : channels},
+         Arguments(to, 1, 0).like_input(to, "to"), make_host(0));
+  return true;
+}
+
 }  // namespace torchnorm

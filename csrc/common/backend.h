@@ -42,13 +42,21 @@ struct Range {
   V low, high;
 };
 
+// Row-major, one after the other.
+struct Matrices {
+  const void* data;
+  DType dtype;
+  int64_t count, rows, columns;
+};
+
 struct Backend {
   void (*forward)(const Forward&, const Host&);
   void (*backward)(const Backward&, const Host&);
   // For a pass with batch statistics.
   PlanReport (*plan)(const Call&, bool backward, const Host&);
-  // One for each channel. Only the CPU has this.
+  // Only the CPU has these two. The first writes a Range for each channel.
   void (*extremes)(const Call&, Range<double>*, const Host&) = nullptr;
+  void (*transpose)(const Matrices&, void* to, const Host&) = nullptr;
 };
 
 }  // namespace torchnorm

@@ -5,6 +5,8 @@
 
 #include "cpu/extremes.h"
 #include "cpu/pages.h"
+#include "cpu/short_sets.h"
+#include "cpu/transpose.h"
 #include "cpu/worker.h"
 
 namespace torchnorm::cpu {
@@ -60,7 +62,9 @@ class Schedule {
     if constexpr (Pass::kBackward) {
       if (pass_.sums_parameters_apart()) parameters_.resize(plan_.threads * shape_.channels);
     }
-    if (!pass_.reduces()) {
+    if (plan_.short_sets) {
+      run_short_sets();
+    } else if (!pass_.reduces()) {
       if (pass_.applies()) apply_known();
     } else if (plan_.tiling.parts == 1) {
       reduce_and_apply_each_slab();
@@ -103,6 +107,20 @@ class Schedule {
 
   int64_t first_set(const Tile& tile) const { return shape_.set(tile.sample, tile.channel); }
   int64_t sets(const Tile& tile) const { return tile.channels / shape_.group; }
+
+  void run_short_sets() {
+    const auto run = [&](const auto& sets) {
+      host_.parallel(plan_.threads, [&](int64_t index) {
+        sets.run(shape_.sets() * index / plan_.threads, shape_.sets() * (index + 1) / plan_.threads,
+                 parameters_.empty() ? nullptr : &parameters_[index * shape_.channels]);
+      });
+    };
+    with_dtype(pass_.dtype, [&](auto dtype) {
+      using T = typename decltype(dtype)::type;
+      if (has_epilogue(pass_)) return run(ShortSets<T, Epilogue::kAny, Pass>(pass_));
+      run(ShortSets<T, Epilogue::kNone, Pass>(pass_));
+    });
+  }
 
   void apply_known() const {
     for_each_tile(false, [&](Thread& thread, const Tile& tile, int64_t) {
@@ -177,11 +195,14 @@ void backward(const Backward& pass, const Host& host) {
 
 PlanReport report_plan(const Call& call, bool backward, const Host& host) {
   const Plan plan = make_plan(call, backward ? 2 : 1, host.threads);
-  return {
-      .strategy = plan.runs ? "runs" : "columns", .tiling = plan.tiling, .workers = plan.threads};
+  return {.strategy = plan.short_sets ? "short_sets"
+                      : plan.runs     ? "runs"
+                                      : "columns",
+          .tiling = plan.tiling,
+          .workers = plan.threads};
 }
 
-constexpr Backend kBackend{forward, backward, report_plan, extremes};
+constexpr Backend kBackend{forward, backward, report_plan, extremes, transpose};
 
 }  // namespace
 }  // namespace torchnorm::cpu

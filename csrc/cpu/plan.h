@@ -16,6 +16,7 @@ struct Plan {
   int64_t threads;
   bool runs;  // walk with runs.h, else with columns.h
   bool streams;
+  bool short_sets;  // instead of all the above, threads share out the sets; see short_sets.h
 };
 
 // Slabs of about `wanted` channels, a multiple of `step`, as even as can be. With `threads` above
@@ -41,6 +42,10 @@ inline Plan make_plan(const Call& call, int tensors_read, int64_t max_threads) {
   plan.threads = larger(smaller(max_threads, work / kBytesPerThread), 1);
   plan.runs = shape.inner >= kMinRunLength || (call.mask && shape.inner > 1);
   plan.streams = bytes * (tensors_read + 1) >= kStreamingBytes;
+
+  const bool few_rows = shape.outer <= kMaxShortRows && shape.group >= kMinShortRun;
+  plan.short_sets = !call.mask && shape.samples >= kMinShortSamples &&
+                    shape.positions() < kMinRunLength && (shape.outer == 1 || few_rows);
 
   int64_t slab_channels;
   if (plan.runs) {

@@ -32,7 +32,8 @@ class Runs {
         const int64_t position = tile.first_position(shape) + row * shape.inner + start;
         int64_t offset = tile.offset(shape) + row * shape.row_length() + start;
         for (int64_t i = 0; i < tile.channels; ++i, offset += shape.inner) {
-          Sums<V> run = reduce_run(pass, stretch, offset, position, length, spread(table, i));
+          Sums<V> run =
+              reduce_run(pass, stretch, offset, position, length, table.template spread<V>(i));
           if (!opens) run = merge(pending[i], run);
           if (closes) {
             sums.first[i] += sum_lanes(run.first);
@@ -76,10 +77,6 @@ class Runs {
     return tile.rows > 1 && tile.channels * tile.length <= 4 * kNear ? shape.row_length() : kNear;
   }
 
-  static Coefficients<V> spread(const Table<A>& table, int64_t i) {
-    return table.template gather<V>([&](const A* array) { return splat<V>(array[i]); });
-  }
-
   // Goes through runs of `length`, from channel `i` on, in aligned vectors. One that lies across
   // two runs takes coefficients from both.
   static void apply_stretch(const Pass& pass, const Stretch& stretch, int64_t position,
@@ -92,9 +89,9 @@ class Runs {
       j += count;
     };
     if (const int head = -j & (kWidth - 1))
-      step(std::false_type{}, smaller(head, length), spread(table, i));
+      step(std::false_type{}, smaller(head, length), table.template spread<V>(i));
     for (int64_t stop = stretch.begin + length;; stop += length, ++i) {
-      const Coefficients<V> c = spread(table, i);
+      const Coefficients<V> c = table.template spread<V>(i);
       for (const int64_t last = stop - kWidth; j <= last;) step(std::true_type{}, kWidth, c);
       if (stop == stretch.end) break;
       if (j == stop) continue;
@@ -103,7 +100,7 @@ class Runs {
         return select(before, splat<V>(array[i]), splat<V>(array[i + 1]));
       }));
     }
-    if (j < stretch.end) step(std::false_type{}, stretch.end - j, spread(table, i));
+    if (j < stretch.end) step(std::false_type{}, stretch.end - j, table.template spread<V>(i));
   }
 
   template <class Whole>

@@ -20,6 +20,12 @@ inline constexpr int64_t kChunkBytes = 256 << 10;
 // Planes shorter than this are walked as columns. At 7x7 and 14x14, runs are 5% faster.
 inline constexpr int64_t kMinRunLength = 32;
 
+// short_sets.h needs this many samples to pay for its table. In channels_last it breaks even at 9
+// rows, and loses if a group does not fill a vector.
+inline constexpr int64_t kMinShortSamples = 8;
+inline constexpr int64_t kMaxShortRows = 8;
+inline constexpr int64_t kMinShortRun = 16;
+
 // Keeps a slab's coefficients and sums in L1.
 inline constexpr int64_t kMaxSlabChannels = 128;
 // These spill into L2, but two threads that each take half of every row are up to 30% slower.
@@ -36,6 +42,9 @@ inline constexpr int64_t kPrefetchBytes = 2048;
 // earlier, but the convolution that follows has to fetch the output. A chain of both loses up to
 // 11% at 3 MB a tensor, breaks even at 5 MB, and gains 1% to 5% at 6 MB.
 inline constexpr int64_t kStreamingBytes = 12 << 20;
+
+// Of the tiles that threads share out. 64 is 15% slower, and 1024 no faster.
+inline constexpr int64_t kTransposedSide = 256;
 
 // Outputs from this size on hold at least one whole huge page.
 inline constexpr int64_t kHugePageBytes = 4 << 20;

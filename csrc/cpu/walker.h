@@ -62,6 +62,11 @@ struct Table {
     return {f(array(0)), f(array(1)), f(array(2)), f(array(3)), f(array(4)), f(array(5))};
   }
 
+  template <class V>
+  Coefficients<V> spread(int64_t i) const {
+    return gather<V>([&](const A* array) { return splat<V>(array[i]); });
+  }
+
   // Adds `count` entries after the first `period`, which start over.
   void repeat(int64_t period, int64_t count) const {
     for (int64_t done = period; done < period + count; done *= 2) {
