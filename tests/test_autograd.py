@@ -103,7 +103,7 @@ def test_unwanted_gradients_are_not_computed(monkeypatch):
     layer = torchnorm.BatchNorm(3)
     layer.weight.requires_grad_(False)
     layer(torch.randn(5, 3)).sum().backward()
-    assert [output is not None for output in calls[0][14:19]] == [False, False, True, False, False]
+    assert [output is not None for output in calls[0][15:20]] == [False, False, True, False, False]
 
 
 @pytest.mark.parametrize(

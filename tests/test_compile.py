@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnorm
+from tests.conftest import needs_gpu, only_on
 from tests.oracle import padded, random
 
 
@@ -103,6 +104,27 @@ def test_dynamic_shapes_compile_once(backend):
         shapes,
         masked=True,
     )
+
+
+@only_on("best", "emulated-any", pytest.param("gpu-default", marks=needs_gpu))
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_relu_after_a_residual(device, backend, training, last):
+    layer = torchnorm.BatchNorm(6, device=device).train(training)
+    x, mask = padded(random(SHAPES[0], device, last=last))
+    skip, grad = (random(SHAPES[0], device, last=not last) for _ in range(2))
+    inputs = (x.requires_grad_(), skip.requires_grad_(), *layer.parameters())
+
+    def call():
+        return layer(x, activation="relu", residual=skip, mask=mask)
+
+    compiled = torch.compile(call, fullgraph=True, backend=backend)
+    for twice in [False, True] if backend == "eager" else [False]:
+        actual, expected = (
+            torch.autograd.grad(f(), inputs, grad, create_graph=twice) for f in (compiled, call)
+        )
+        torch.testing.assert_close(actual, expected)
 
 
 def test_inference_and_autocast():

@@ -61,6 +61,7 @@ def arguments(operator, device, activation="relu", **changes):
         "gathered": None,
         "totals": None,
         "totals_given": False,
+        "rectified": False,
         "needs": [True] * 5,
         "group_name": "",
         "group_size": 1,
@@ -134,6 +135,7 @@ def test_each_wrong_tensor_raises(device, name, spoil):
         ("forward_into", {"momentum": None, "batches": None}, "cumulative"),
         ("forward_into", {"batch_statistics": False}, "without batch statistics"),
         ("backward_into", {"totals_given": True}, "totals"),
+        ("backward_into", {"rectified": True, "residual": None}, "rectified"),
     ],
 )
 def test_inconsistent_arguments_raise(device, name, changes, message):

@@ -31,15 +31,15 @@ def save(
     ranks: Ranks | None,
     statistics: Tensor | None,
     gates: Tensor | None,
-    rectified: Tensor | None = None,
+    rectified: bool = False,
 ) -> None:
     """Keeps only what the backward pass reads: never the output, and the residual only for a smooth
-    activation. A compiled graph has no gates, and gives a ReLU's output, `rectified`, instead."""
+    activation. A compiled graph has no gates, and keeps a ReLU's output in the residual's place."""
     x, weight, bias, residual, mask = operands
-    if gates is not None or rectified is not None or options.activation == _activations.IDENTITY:
+    if gates is not None or options.activation == _activations.IDENTITY:
         residual = None
-    ctx.save_for_backward(x, weight, bias, residual, mask, statistics, gates, rectified)
-    ctx.options, ctx.ranks = options, ranks
+    ctx.save_for_backward(x, weight, bias, residual, mask, statistics, gates)
+    ctx.call = options, ranks, rectified
 
 
 def backward(
@@ -47,12 +47,9 @@ def backward(
 ) -> Gradients:
     """The gradients of the input, weight, bias and residual, and None for Normalise's last
     argument. `kernel` is like _kernels.backward, or None for the reference."""
-    *operands, statistics, gates, rectified = ctx.saved_tensors
-    options, ranks = ctx.options, ctx.ranks
-    if rectified is not None:
-        grad = torch.ops.aten.threshold_backward(grad, rectified, 0)
-        options = options._replace(activation=_activations.IDENTITY)
-    arguments = (operands, options, grad, statistics, gates)
+    *operands, statistics, gates = ctx.saved_tensors
+    options, ranks, rectified = ctx.call
+    arguments = (operands, options, grad, statistics, gates, rectified)
     if (
         kernel is None
         or (type(grad) is not Tensor and kernel is _kernels.backward)
@@ -89,17 +86,21 @@ def _differentiable_backward(
     grad: Tensor,
     statistics: Tensor,
     gates: Tensor | None,
+    rectified: bool,
     needs: Sequence[bool],
     ranks: Ranks | None,
 ) -> Gradients:
     """By running the reference again and differentiating it."""
     x, weight, bias, residual, mask = operands
-    if gates is not None:
+    if rectified:
+        grad, residual = torch.ops.aten.threshold_backward(grad, residual, 0), None
+        options = options._replace(activation=_activations.IDENTITY)
+    elif gates is not None:
         # The activation's derivative is the residual's gradient for a gradient of ones.
         only_residual = (False, False, False, True, False)
         operands = (x, weight, bias, None, mask)
         slopes: Any = _kernels.backward(
-            operands, options, torch.ones_like(x), statistics, gates, only_residual
+            operands, options, torch.ones_like(x), statistics, gates, False, only_residual
         )[3]
         grad = torch.where(slopes == 0, 0.0, grad * slopes)
         options = options._replace(activation=_activations.IDENTITY)
@@ -148,8 +149,8 @@ class NormaliseWithoutKernels(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         operands, (options, running, ranks) = arguments[:5], arguments[5:]
         statistics = _reference.gather_statistics(operands[0], operands[4], options, ranks)
-        ctx.save_for_backward(*operands, statistics, None, None)
-        ctx.options, ctx.ranks = options, ranks
+        ctx.save_for_backward(*operands, statistics, None)
+        ctx.call = options, ranks, False
         return _reference.normalise(operands, options, running, ranks, statistics)
 
     @staticmethod

@@ -5,8 +5,11 @@ checkpoint inside a graph does not run it again. An output that is not wanted is
 
 Inductor changes layouts after tracing: it runs convolutions in channels_last. So the operators take
 any strides, and their results follow the input's. That rules out gates, whose bits are in the order
-of one layout. A ReLU after a residual is undone in the graph instead, from the output, where
-Inductor joins it to the sum of gradients that is there anyway. Other activations keep the residual.
+of one layout. A ReLU after a residual is undone from the output instead, which the next layer keeps
+anyway. Other activations keep the residual.
+
+torch's cache of compiled graphs outlives an upgrade of this package. So an operator may gain an
+argument only at its end, with a default; any other change needs a new name for `normalise`.
 """
 
 from collections.abc import Callable, Sequence
@@ -61,8 +64,11 @@ def _normalise(*arguments: Any, fill: bool = True) -> tuple[Tensor, Tensor]:
 
 def _normalise_backward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
     operands, options = _dense(arguments[_OPERANDS]), Options(*arguments[_OPTIONS])
-    grad, statistics, needs, totals = arguments[_OPTIONS.stop :]
-    results = _kernels.backward(operands, options, grad, statistics, None, needs, totals, fill)
+    grad, statistics, needs, totals, *rest = arguments[_OPTIONS.stop :]
+    rectified = any(rest)  # the dispatcher leaves out an argument that has its default
+    results = _kernels.backward(
+        operands, options, grad, statistics, None, rectified, needs, totals, fill
+    )
     return tuple(grad.new_empty(0) if result is None else result for result in results)
 
 
@@ -88,7 +94,8 @@ _define(
 )
 _define(
     f"normalise_backward({_CALL}, Tensor grad_output, Tensor statistics, "
-    "bool[5] needs, Tensor? totals) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "bool[5] needs, Tensor? totals, bool rectified=False) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _normalise_backward,
 )
 _define(
@@ -109,13 +116,14 @@ def _backward_operator(
     grad: Tensor,
     statistics: Tensor,
     gates: None,
+    rectified: bool,
     needs: Sequence[bool],
     totals: Tensor | None = None,
 ) -> Gradients:
     # In the graph, where the compiler can fold a change of layout into the gradient's producer.
     grad = grad.contiguous(memory_format=_layout.memory_format(operands[0]))
     results = torch.ops.torchnorm.normalise_backward(
-        *operands, *options, grad, statistics, needs, totals
+        *operands, *options, grad, statistics, needs, totals, rectified
     )
     return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
@@ -125,14 +133,10 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     y, statistics = output
     ctx.mark_non_differentiable(statistics)
     rectified = operands[3] is not None and options.activation == _activations.CODES["relu"]
+    if rectified:
+        operands = (*operands[:3], y, operands[4])
     _autograd.save(
-        ctx,
-        operands,
-        options,
-        ranks if ranks.size > 1 else None,
-        statistics,
-        None,
-        y if rectified else None,
+        ctx, operands, options, ranks if ranks.size > 1 else None, statistics, None, rectified
     )
 
 

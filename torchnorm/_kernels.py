@@ -88,11 +88,15 @@ def backward(
     grad: Tensor,
     statistics: Tensor,
     gates: Tensor | None,
+    rectified: bool,
     needs: Sequence[bool],
     totals: Tensor | None = None,
     fill: bool = True,
 ) -> Gradients:
-    """The gradients that `needs` asks for. Given `totals`, no reduction is made."""
+    """The gradients that `needs` asks for. Given `totals`, no reduction is made.
+
+    With `rectified`, a ReLU's output stands in the residual's place.
+    """
     x, weight, bias, _, _ = operands
     results = (
         torch.empty_like(x) if needs[0] else None,
@@ -107,8 +111,9 @@ def backward(
         return [None if result is None else result.zero_() for result in results]
     if grad.stride() != x.stride():
         grad = _layout.contiguous(grad, _layout.memory_format(x))
-    outputs = results if totals is None else (*results[:4], totals)
-    arguments = (*operands, *options, grad, statistics, gates, *outputs, totals is not None)
+    given = totals is not None
+    outputs = (*results[:4], totals) if given else results
+    arguments = (*operands, *options, grad, statistics, gates, rectified, *outputs, given)
     if not _C.backward_into(*arguments):
         _dispatch("backward_into", arguments)
     return results

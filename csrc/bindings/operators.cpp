@@ -22,7 +22,8 @@ STABLE_TORCH_LIBRARY(torchnorm, m) {
       ", Tensor(a!)? output, Tensor(b!)? statistics, Tensor(c!)? gates, Tensor(d!)? running_mean, "
       "Tensor(e!)? running_var, Tensor(f!)? batches, float? momentum, Tensor? gathered) -> ()");
   m.def("backward_into(" TN_CALL_SCHEMA
-        ", Tensor grad_output, Tensor statistics, Tensor? gates, Tensor(a!)? grad_input, "
+        ", Tensor grad_output, Tensor statistics, Tensor? gates, bool rectified, Tensor(a!)? "
+        "grad_input, "
         "Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, Tensor(d!)? grad_residual, "
         "Tensor(e!)? totals, bool totals_given) -> ()");
   m.def("extremes_into(Tensor input, int channel_dim, Tensor(a!) ranges) -> ()");

@@ -95,10 +95,10 @@ void backward_into(const Tensor& input, const Optional<Tensor>& weight,
                    const Optional<Tensor>& mask, int64_t channel_dim, int64_t groups,
                    int64_t activation, double negative_slope, double eps, bool batch_statistics,
                    const Tensor& grad_output, const Tensor& statistics,
-                   const Optional<Tensor>& gates, const Optional<Tensor>& grad_input,
-                   const Optional<Tensor>& grad_weight, const Optional<Tensor>& grad_bias,
-                   const Optional<Tensor>& grad_residual, const Optional<Tensor>& totals,
-                   bool totals_given) {
+                   const Optional<Tensor>& gates, bool rectified,
+                   const Optional<Tensor>& grad_input, const Optional<Tensor>& grad_weight,
+                   const Optional<Tensor>& grad_bias, const Optional<Tensor>& grad_residual,
+                   const Optional<Tensor>& totals, bool totals_given) {
   const Arguments arguments(input, channel_dim, groups);
   Backward pass;
   describe(pass, arguments, input, weight, bias, residual, mask, activation, negative_slope, eps);
@@ -108,6 +108,7 @@ void backward_into(const Tensor& input, const Optional<Tensor>& weight,
   pass.statistics =
       arguments.template array<const Moments>(statistics, "statistics", ScalarType::Double, sets);
   pass.batch_statistics = batch_statistics;
+  pass.rectified = rectified;
   pass.grad_input = arguments.like_input(grad_input, "grad_input");
   pass.grad_residual = arguments.like_input(grad_residual, "grad_residual");
   pass.grad_weight = arguments.per_channel(grad_weight, "grad_weight");
@@ -115,6 +116,8 @@ void backward_into(const Tensor& input, const Optional<Tensor>& weight,
   pass.totals = arguments.template array<Sums<double>>(totals, "totals", ScalarType::Double, sets);
   pass.totals_given = totals_given;
 
+  require(!rectified || (residual && pass.activation.curve == Curve::kRelu),
+          "with rectified, pass a ReLU's output as the residual");
   require(!totals_given || (totals && !pass.wants_parameters()),
           "with totals_given, pass totals, and neither grad_weight nor grad_bias");
   require(pass.shape.elements() > 0, "input must not be empty");

@@ -137,6 +137,8 @@ struct Backward : Call {
   const void* grad_output = nullptr;
   const Moments* statistics = nullptr;  // as the forward pass left them
   bool batch_statistics = true;
+  // `residual` is the output of a ReLU instead, which tells where that was closed.
+  bool rectified = false;
   // Each gradient is computed only if it has somewhere to go.
   void* grad_input = nullptr;
   void* grad_residual = nullptr;

@@ -86,7 +86,8 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coef
   const Activation activation = activation_of<E>(pass);
   if (E == Epilogue::kPiecewise || activation.piecewise()) {
     const Piecewise<V> curve(activation);
-    return pass.gates ? curve.gated(at.gates(), g) : curve.gated(curve.closed(z()), g);
+    if (pass.gates) return curve.gated(at.gates(), g);
+    return curve.gated(curve.closed(pass.rectified ? at.residual() : z()), g);
   } else if constexpr (E >= Epilogue::kAny) {
     if (activation.smooth()) {
       const V argument = z();
