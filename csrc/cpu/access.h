@@ -103,6 +103,7 @@ struct Access {
   void prefetch_from(const void* tensor, int64_t distance) const {
     const uintptr_t address = reinterpret_cast<uintptr_t>(tensor) + (offset + distance) * sizeof(T);
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
+    asm volatile("");  // or gcc finds that the callers have no effect, and drops the calls
   }
 };
 
