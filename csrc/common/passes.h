@@ -94,7 +94,7 @@ struct Forward : Call {
   const Moments* gathered = nullptr;
   int64_t ranks = 0;
 
-  TN_INLINE bool has_residual() const { return residual != nullptr; }
+  TN_INLINE bool has_residual() const { return residual || gates; }
   TN_INLINE bool reduces() const { return batch_statistics && !gathered; }
   TN_INLINE bool applies() const { return output != nullptr; }
 
@@ -147,7 +147,7 @@ struct Backward : Call {
   Total* totals = nullptr;
   bool totals_given = false;
 
-  TN_INLINE bool has_residual() const { return residual || grad_residual; }
+  TN_INLINE bool has_residual() const { return residual || grad_residual || gates; }
   TN_INLINE bool wants_parameters() const { return grad_weight.data || grad_bias.data; }
   TN_INLINE bool applies() const { return grad_input || grad_residual; }
   TN_INLINE bool reduces() const {

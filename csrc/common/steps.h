@@ -17,16 +17,21 @@ namespace torchnorm {
 enum class Epilogue : int {
   kNone,
   kPiecewise,  // any piecewise-linear activation, with or without a residual
+  kAddRelu,    // a residual, then ReLU
   kAny,        // any activation, residual and mask
 };
 
-// The cases after those: one activation, with or without a residual.
+// The cases after those: one activation, with no residual.
 constexpr Epilogue only(Curve curve) {
   return Epilogue{static_cast<int>(Epilogue::kAny) + static_cast<int>(curve)};
 }
 
 template <Epilogue E>
 using EpilogueTag = std::integral_constant<Epilogue, E>;
+
+// Whether there may be a residual, and so gates.
+template <Epilogue E>
+inline constexpr bool kAdds = E > Epilogue::kNone&& E <= Epilogue::kAny;
 
 // The forward statistics depend on the mask alone.
 template <Epilogue E, class Pass>
@@ -42,6 +47,7 @@ bool has_epilogue(const Pass& pass) {
 template <Epilogue E>
 TN_KERNEL_INLINE Activation activation_of(const Call& call) {
   if (E == Epilogue::kPiecewise || E == Epilogue::kAny) return call.activation;
+  if (E == Epilogue::kAddRelu) return {Curve::kRelu, 0};
   const int curve =
       E == Epilogue::kNone ? 0 : static_cast<int>(E) - static_cast<int>(Epilogue::kAny);
   return {Curve{curve}, call.activation.negative_slope};
@@ -52,7 +58,7 @@ template <Epilogue E, class At, class V>
 TN_KERNEL_INLINE V preactivation(const Call& call, const At& at, const V& centred,
                                  const Coefficients<V>& c) {
   const V z = mad(centred, c.scale, c.shift);
-  return E != Epilogue::kNone && call.residual ? z + at.residual() : z;
+  return kAdds<E> && call.residual ? z + at.residual() : z;
 }
 
 template <Epilogue E, class At, class V>
@@ -68,7 +74,7 @@ TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const Coefficient
   const Activation activation = activation_of<E>(pass);
   if (E == Epilogue::kPiecewise || activation.piecewise()) {
     const Piecewise<V> curve(activation);
-    if (pass.gates) at.store_gates(curve.closed(z));
+    if (kAdds<E> && pass.gates) at.store_gates(curve.closed(z));
     z = curve.value(z);
   } else if constexpr (E >= Epilogue::kAny) {
     if (activation.smooth()) {
@@ -86,8 +92,8 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coef
   const Activation activation = activation_of<E>(pass);
   if (E == Epilogue::kPiecewise || activation.piecewise()) {
     const Piecewise<V> curve(activation);
-    if (pass.gates) return curve.gated(at.gates(), g);
-    return curve.gated(curve.closed(pass.rectified ? at.residual() : z()), g);
+    if (kAdds<E> && pass.gates) return curve.gated(at.gates(), g);
+    return curve.gated(curve.closed(kAdds<E> && pass.rectified ? at.residual() : z()), g);
   } else if constexpr (E >= Epilogue::kAny) {
     if (activation.smooth()) {
       const V argument = z();
@@ -109,7 +115,7 @@ TN_KERNEL_INLINE void reduce(const Backward& pass, const At& at, const Coefficie
 template <Epilogue E, class At, class V>
 TN_KERNEL_INLINE void apply(const Backward& pass, const At& at, const Coefficients<V>& c) {
   const V g = inner_gradient<E>(pass, at, c);
-  if constexpr (E != Epilogue::kNone) {
+  if constexpr (kAdds<E>) {
     if (pass.grad_residual) at.store(pass.grad_residual, at.unmasked(g));
     if (!pass.grad_input) return;
   }

@@ -109,7 +109,8 @@ std::unique_ptr<Worker<Pass>> make_worker(const Pass& pass, const Plan& plan) {
     // A loop for one activation keeps its constants in registers, and is 1.3 to 1.5 times as fast.
     if constexpr (!std::is_same_v<T, double>) {
       const Curve curve = pass.activation.curve;
-      if (!pass.mask && curve != Curve::kIdentity) return with_only_curve<1>(curve, make);
+      if (!pass.mask && !pass.has_residual()) return with_only_curve<1>(curve, make);
+      if (!pass.mask && curve == Curve::kRelu) return make(EpilogueTag<Epilogue::kAddRelu>{});
     }
     return make(EpilogueTag<Epilogue::kAny>{});
   });
