@@ -180,11 +180,16 @@ class Workload:
 
     def floor(self) -> Step:
         """A copy, and an add if there is a backward pass, into memory that is already there."""
-        x = self.inputs[0].detach()
-        other, copied, added = x.clone(), x.clone(), x.clone()
-        if MODES[self.case.mode][1]:
-            return lambda: (copied.copy_(x), torch.add(x, other, out=added))
-        return lambda: (copied.copy_(x),)
+        turns = itertools.cycle(
+            [(x.detach(), *(x.detach().clone() for _ in range(3))) for x in self.inputs]
+        )
+
+        def step() -> tuple[Tensor, ...]:
+            x, other, copied, added = next(turns)
+            copied.copy_(x)
+            return (torch.add(x, other, out=added),) if MODES[self.case.mode][1] else ()
+
+        return step
 
     def check(self, step: Step | None = None) -> None:
         """Our output and input gradient against torch's layer in float64. `step` must be unused."""

@@ -42,6 +42,7 @@ def measure(case: Case, device: torch.device, arguments: argparse.Namespace) -> 
     }
     row["seconds"] = timing.race(contenders, device, arguments.seconds)
     if arguments.graph:
+        torch.cuda.empty_cache()  # of the last case's graphs
         calls = len(work.inputs)
         graphs = {name: timing.captured(step, calls) for name, step in contenders.items()}
         replays = timing.race(graphs, device, arguments.seconds)

@@ -83,9 +83,11 @@ def captured(run: Callable[[], object], calls: int) -> Callable[[], object]:
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         run()
-    with torch.cuda.graph(graph, stream=stream):
+        graph.capture_begin()  # torch.cuda.graph would also run the garbage collector
         for _ in range(calls):
             run()
+        graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
     return graph.replay
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchnorm
-from benchmarks.suites import RESNET50
 from tests import emulator
 from tests.conftest import EMULATED, GPU, backend, only_on
 from tests.oracle import check, padded, random
@@ -122,17 +123,23 @@ def test_launch_counts():
         assert settings.launches == 3
 
 
-@pytest.mark.parametrize("gpu", ["T4", "A100", "H100", "RTX5090"])
-def test_blocks_never_wait_for_each_other_by_default(gpu):
-    with backend("emulated-default"):
-        emulator.configure(getattr(emulator, gpu))
-        chosen = {
-            plan(unallocated((n, c, s, s), last)).strategy
-            for n in (2, 128)
-            for c, s in RESNET50
-            for last in (False, True)
-        }
-    assert chosen == {"block", "two_pass"}
+def test_no_grid_by_default_beside_a_process_group(tmp_path):
+    script = f"""
+import torch
+from tests import emulator
+from tests.conftest import backend
+from torchnorm.tuning import plan, strategy
+
+x = torch.empty(128 * 28 * 28, 512)
+with backend("emulated-default"):
+    emulator.configure(emulator.H100)
+    assert plan(x).strategy == "grid"
+    torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=0, world_size=1)
+    assert plan(x).strategy == "two_pass"
+    with strategy("any"):
+        assert plan(x).strategy == "grid"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=emulator.HERE.parents[1])
 
 
 @pytest.mark.parametrize(
@@ -140,16 +147,16 @@ def test_blocks_never_wait_for_each_other_by_default(gpu):
     [
         ((128, 2048, 7, 7), False, "block"),
         ((128, 256, 14, 14), False, "block"),
-        ((128, 256, 56, 56), False, "cluster"),
+        ((2, 128, 56, 56), True, "cluster"),
+        ((128, 256, 56, 56), False, "grid"),
         ((128, 512, 28, 28), True, "grid"),
         ((256, 64, 112, 112), True, "two_pass"),
     ],
 )
-def test_what_an_h100_would_choose_among_all(shape, last, expected):
+def test_an_h100_gets_the_strategy_that_was_fastest_on_one(shape, last, expected):
     with backend("emulated-any"):
         emulator.configure(emulator.H100)
-        chosen = plan(unallocated(shape, last))
-    assert (chosen.strategy, chosen.on_chip) == (expected, expected != "two_pass")
+        assert plan(unallocated(shape, last)).strategy == expected
 
 
 @given(data=st.data())
@@ -177,7 +184,7 @@ def test_every_plan_is_within_the_devices_limits(data):
             )
             assert p.slabs * p.slab_channels >= shape[1]
             assert p.strategy != "cluster" or p.parts <= gpu.max_cluster
-            assert p.strategy != "grid" or p.workers <= gpu.multiprocessors
+            assert p.strategy != "grid" or p.workers * p.block_threads <= 512 * gpu.multiprocessors
 
 
 @only_on(*EMULATED, *GPU)

@@ -24,9 +24,9 @@ FAULTS = {
         "smaller(length - column - 1, kWidth)",
         "two_pass",
     ),
-    "no wait for the copies": ("block.h", "if constexpr (kResident) finish_copies();", "", "block"),
-    "no cluster barrier": ("kernels.h", "sync_cluster();  // all partials", "//", "cluster"),
-    "no grid barrier": ("kernels.h", "sync_grid();  // all partials", "//", "grid"),
+    "too short a wait for the copies": ("ring.h", "plan_.ahead - 1", "plan_.ahead", "block"),
+    "no cluster barrier": ("exchange.h", "sync_cluster();  // all parts", "//", "cluster"),
+    "mail before the boxes are empty": ("exchange.h", "sync_grid();  // no mail", "//", "grid"),
 }
 
 
@@ -52,6 +52,7 @@ def test_a_planted_fault_is_caught(fault, tmp_path):
         emulator.configure(path=path)
         with cpu_tensors_served_by(path), torchnorm.tuning.strategy(strategy):
             check(random((6, 40, 5, 7), "cpu", last=True))
+            check(random((6, 39, 5, 7), "cpu", last=True))
 
     run(emulator.library())
     with pytest.raises((AssertionError, RuntimeError), match=r"values are off|emulator: "):

@@ -12,6 +12,7 @@ _INSTRUCTION_SETS = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
 
 instruction_sets = [*_INSTRUCTION_SETS.get(torch.backends.cpu.get_cpu_capability(), []), "baseline"]
 has_cuda = bool(_C.cuda_architectures) and torch.version.cuda is not None
+_distributed = torch.distributed.is_available()
 _warned = False
 
 
@@ -20,6 +21,12 @@ def library(name: str) -> str:
     if spec is None or spec.origin is None:
         raise ImportError(f"torchnorm's {name} kernels are missing: reinstall it")
     return spec.origin
+
+
+def look_for_collectives() -> None:
+    """Before a plan is made for a GPU; see csrc/bindings/backends.h."""
+    if _distributed and torch.distributed.is_initialized():
+        _C.expect_collectives()
 
 
 def warn_of_missing_cuda() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchnorm import _C, _activations, _backends, _layout  # noqa: F401  (loads the kernels)
+from torchnorm import _C, _activations, _backends, _layout
 from torchnorm._call import UNTRACKED, Operands, Options, Running, is_recomputing
 
 # Of the input, weight, bias and residual, and then the totals that ranks add up.
@@ -54,6 +54,8 @@ def forward(
     if x.numel() == 0 and (gathered is None or gathered.numel() == 0):
         return output, None if statistics is None else statistics.zero_(), gates
 
+    if x.is_cuda:
+        _backends.look_for_collectives()
     mean, _, batches, _ = running
     updates = batch_statistics and (mean is not None or batches is not None)
     if updates and is_recomputing():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchnorm import _C, _checks, _layout
+from torchnorm import _C, _backends, _checks, _layout
 
 __all__ = ["STRATEGIES", "Plan", "plan", "strategy"]
 
@@ -40,6 +40,7 @@ def plan(
     channel_dim = _checks.channel_axis(input, channel_dim, groups)
     if not (input.is_cpu or input.is_cuda):
         raise ValueError(f"input must be on the CPU or a CUDA device, got {input.device}")
+    _backends.look_for_collectives()
     dense = torch.empty_like(input, device="meta", memory_format=_layout.memory_format(input))
     with torch.cuda.device_of(input):
         return Plan(
@@ -62,7 +63,8 @@ def strategy(name: str) -> Iterator[None]:
     """Sets the CUDA strategy of all threads, for the passes that run inside the block.
 
     "two_pass", "block", "cluster" or "grid" is used wherever it can run, and "two_pass" elsewhere.
-    "any" lets the planner choose among all four; "default" leaves out those not yet run on a GPU.
+    "any" lets the planner choose among all four. So does "default", but it leaves out "grid" once
+    torch.distributed has a process group.
     """
     if name not in _C.strategies:
         raise ValueError(f"strategy must be one of {', '.join(_C.strategies)}, got {name!r}")

@@ -12,6 +12,7 @@ namespace torchnorm {
 namespace {
 
 std::atomic<const Backend*> backends[2];
+std::atomic<bool> beside_collectives{false};
 std::atomic<Strategy> chosen_strategy{Strategy::kDefault};
 
 void run_in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
@@ -65,9 +66,13 @@ const Backend& backend_for(bool cuda) {
 
 Strategy exchange_strategy(Strategy strategy) { return chosen_strategy.exchange(strategy); }
 
+void expect_collectives() { beside_collectives = true; }
+
 Host make_host(int device) {
-  return {device, static_cast<int>(torch::stable::get_num_threads()), chosen_strategy,
-          run_in_parallel, nullptr};
+  Strategy strategy = chosen_strategy;
+  if (strategy == Strategy::kDefault && !beside_collectives) strategy = Strategy::kAny;
+  return {device, static_cast<int>(torch::stable::get_num_threads()), strategy, run_in_parallel,
+          nullptr};
 }
 
 void run(const Forward& pass, bool cuda, int device) {

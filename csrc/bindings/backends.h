@@ -22,6 +22,10 @@ const Backend& backend_for(bool cuda);
 // For all threads, since backward passes run on autograd's own. Returns the previous one.
 Strategy exchange_strategy(Strategy strategy);
 
+// From now on the default is without a cooperative grid. That needs the whole device, so it would
+// wait for NCCL's kernels, which may be waiting for it.
+void expect_collectives();
+
 // A Host that cannot allocate.
 Host make_host(int device);
 

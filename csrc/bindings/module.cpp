@@ -76,6 +76,7 @@ PYBIND11_MODULE(_C, m) {
   define_shortcut(m, "forward_into", &forward_into<Borrowed>);
   define_shortcut(m, "backward_into", &backward_into<Borrowed>);
   define_shortcut(m, "transpose_into", &transpose_into<Borrowed>);
+  m.def("expect_collectives", &expect_collectives);
   m.def("plan", &plan);
   m.def("exchange_strategy", [](int strategy) {
     return static_cast<int>(exchange_strategy(static_cast<Strategy>(strategy)));

@@ -11,7 +11,8 @@
 
 namespace torchnorm {
 
-// How a CUDA kernel keeps a slab between reduce and apply. The first two leave it to the planner.
+// How a CUDA kernel keeps a slab between reduce and apply. The first two leave it to the planner,
+// kDefault without kGrid.
 enum class Strategy : int { kDefault, kAny, kTwoPass, kBlock, kCluster, kGrid };
 
 inline constexpr const char* kStrategyNames[] = {"default", "any",     "two_pass",

@@ -42,19 +42,29 @@ struct Samples {
   static constexpr int kCount = 8;
   int64_t offsets[kCount];
 
+  // Where the i-th one is, from the tile's first element and from its first position.
+  struct Place {
+    int64_t element, position;
+  };
+
+  static TN_INLINE Place place(const Shape& shape, const Tile& tile, int64_t group, unsigned i) {
+    // A different order on each axis, so that the samples do not line up on a diagonal.
+    const auto on_axis = [&](uint64_t size, unsigned step) -> int64_t {
+      return size * (2 * (step * i % kCount) + 1) / (2 * kCount);
+    };
+    const int64_t row = on_axis(tile.rows, 1), along = on_axis(tile.length, 3);
+    return {row * shape.row_length() + on_axis(group, 5) * shape.inner + along,
+            row * shape.inner + along};
+  }
+
   TN_INLINE Samples(const Shape& shape, const Tile& tile, int64_t group, const bool* mask) {
     bool valid[kCount];
     int64_t any_valid = -1;
     TN_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      // A different order on each axis, so that the samples do not line up on a diagonal.
-      const auto place = [&](int64_t size, int step) {
-        return size * (2 * (step * i % kCount) + 1) / (2 * kCount);
-      };
-      const int64_t row = place(tile.rows, 1), along = place(tile.length, 3);
-      offsets[i] =
-          tile.offset(shape) + row * shape.row_length() + place(group, 5) * shape.inner + along;
-      valid[i] = !mask || mask[tile.first_position(shape) + row * shape.inner + along];
+      const Place at = place(shape, tile, group, i);
+      offsets[i] = tile.offset(shape) + at.element;
+      valid[i] = !mask || mask[tile.first_position(shape) + at.position];
       if (valid[i]) any_valid = offsets[i];
     }
     TN_UNROLL

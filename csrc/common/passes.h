@@ -65,10 +65,13 @@ struct Running {
 
   // A channel whose new values would not be finite keeps its old ones.
   TN_INLINE void update(int64_t channel, const Moments& batch) const {
-    if (!mean.data) return;
+    if (mean.data) update(channel, batch, mean.load(channel), variance.load(channel));
+  }
+
+  TN_INLINE void update(int64_t channel, const Moments& batch, double old_mean,
+                        double old_variance) const {
     const double factor = this->factor();
     const double unbiased = batch.variance * (batch.count / (batch.count - 1));
-    const double old_mean = mean.load(channel), old_variance = variance.load(channel);
     const double new_mean = old_mean * (1 - factor) + batch.mean * factor;
     const double new_variance = old_variance * (1 - factor) + unbiased * factor;
     const bool sound = (batch.count >= 2) & mean.holds(new_mean) & variance.holds(new_variance);

@@ -8,12 +8,14 @@
 #define TN_INLINE __host__ __device__ __forceinline__
 #define TN_KERNEL_INLINE __device__ __forceinline__
 #define TN_UNROLL _Pragma("unroll")
+#define TN_KEEP_ROLLED _Pragma("unroll 1")
 // For a TN_INLINE template that may be handed a lambda of the host's.
 #define TN_CALLS_EITHER_SIDE _Pragma("nv_exec_check_disable")
 #else
 #define TN_INLINE inline
 #define TN_KERNEL_INLINE inline
 #define TN_UNROLL
+#define TN_KEEP_ROLLED
 #define TN_CALLS_EITHER_SIDE
 #endif
 

@@ -1,6 +1,8 @@
 // How every layer sees its tensor, and how the work on it is cut into tiles.
 #pragma once
 
+#include <compare>
+
 #include "common/portable.h"
 
 namespace torchnorm {
@@ -12,6 +14,8 @@ namespace torchnorm {
 // BatchNorm has one sample and groups of one channel.
 struct Shape {
   int64_t samples = 1, outer = 1, channels = 1, inner = 1, group = 1;
+
+  auto operator<=>(const Shape&) const = default;
 
   TN_INLINE int64_t positions() const { return outer * inner; }
   TN_INLINE int64_t row_length() const { return channels * inner; }

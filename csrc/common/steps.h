@@ -16,12 +16,12 @@ namespace torchnorm {
 // What a kernel is compiled for; all else is decided at run time. Each backend picks its cases.
 enum class Epilogue : int {
   kNone,
-  kPiecewise,  // any piecewise-linear activation, with or without a residual
-  kAddRelu,    // a residual, then ReLU
-  kAny,        // any activation, residual and mask
+  kAddRelu,  // a residual, then ReLU
+  kAny,      // any activation, residual and mask
+  kRelu,     // the first of the cases below; nvcc needs it to have a name
 };
 
-// The cases after those: one activation, with no residual.
+// The cases after kAny: one activation, with no residual.
 constexpr Epilogue only(Curve curve) {
   return Epilogue{static_cast<int>(Epilogue::kAny) + static_cast<int>(curve)};
 }
@@ -46,7 +46,7 @@ bool has_epilogue(const Pass& pass) {
 // As much of it as E makes known to the compiler.
 template <Epilogue E>
 TN_KERNEL_INLINE Activation activation_of(const Call& call) {
-  if (E == Epilogue::kPiecewise || E == Epilogue::kAny) return call.activation;
+  if (E == Epilogue::kAny) return call.activation;
   if (E == Epilogue::kAddRelu) return {Curve::kRelu, 0};
   const int curve =
       E == Epilogue::kNone ? 0 : static_cast<int>(E) - static_cast<int>(Epilogue::kAny);
@@ -64,7 +64,8 @@ TN_KERNEL_INLINE V preactivation(const Call& call, const At& at, const V& centre
 template <Epilogue E, class At, class V>
 TN_KERNEL_INLINE void reduce(const Forward&, const At& at, const Coefficients<V>& c,
                              Sums<V>& sums) {
-  const V u = at.counted((at.input() - c.centre) * c.unit);
+  // The unit is a power of two, so only the difference rounds.
+  const V u = at.counted(mad(at.input(), c.unit, V{} - c.centre * c.unit));
   sums = {sums.first + u, mad(u, u, sums.second)};
 }
 
@@ -72,7 +73,7 @@ template <Epilogue E, class At, class V>
 TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const Coefficients<V>& c) {
   V z = preactivation<E>(pass, at, at.input() - c.centre, c);
   const Activation activation = activation_of<E>(pass);
-  if (E == Epilogue::kPiecewise || activation.piecewise()) {
+  if (activation.piecewise()) {
     const Piecewise<V> curve(activation);
     if (kAdds<E> && pass.gates) at.store_gates(curve.closed(z));
     z = curve.value(z);
@@ -90,7 +91,7 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coef
   const V g = at.grad_output();
   const auto z = [&] { return preactivation<E>(pass, at, at.input() - c.centre, c); };
   const Activation activation = activation_of<E>(pass);
-  if (E == Epilogue::kPiecewise || activation.piecewise()) {
+  if (activation.piecewise()) {
     const Piecewise<V> curve(activation);
     if (kAdds<E> && pass.gates) return curve.gated(at.gates(), g);
     return curve.gated(curve.closed(kAdds<E> && pass.rectified ? at.residual() : z()), g);

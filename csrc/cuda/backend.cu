@@ -5,20 +5,29 @@
 namespace torchnorm::cuda {
 namespace {
 
+// Partials that a thread of these small kernels asks for at once.
+constexpr int kTermsInFlight = 4;
+
 // A warp for each set.
 template <class Pass, class Total = typename Pass::Total>
 TN_KERNEL(kMaxThreads)
 void finalise_kernel(TN_KERNEL_ARGUMENT Pass pass, const Total* partials, int parts,
                      Total* totals) {
   const Shape& shape = pass.shape;
-  const int warps = block_threads() / kWarp;
-  const int64_t first = int64_t{block_index()} * warps;
-  finalise_sets(
-      pass, first, smaller(warps, shape.sets() - first), parts, true,
-      [&](int part, int64_t i) {
-        return partials[part * shape.samples * shape.channels + first * shape.group + i];
+  const int warps = block_threads() / kWarp, group = shape.group;
+  const int64_t first = int64_t{block_index()} * warps, all = shape.samples * shape.channels;
+  merge_in_teams<kTermsInFlight>(
+      smaller(warps, shape.sets() - first), group * parts,
+      [&](int set, int term) {
+        const int part = group == 1 ? term : term / group;
+        const int64_t index = (first + set) * group + (term - part * group);
+        const int64_t channel = shape.samples == 1 ? index : index % shape.channels;
+        return pass.term(channel, partials[part * all + index]);
       },
-      [&](int set, const Total& total) { totals[first + set] = total; });
+      [&](int set, const Total& merged) {
+        totals[first + set] = pass.conclude(first + set, merged, true);
+        count_batch(pass, first + set, merged);
+      });
 }
 
 // A warp for each channel, which adds up its `terms` partials from all parts and samples.
@@ -26,7 +35,7 @@ TN_KERNEL(kMaxThreads)
 void parameters_kernel(TN_KERNEL_ARGUMENT Backward pass, const Sums<double>* partials, int terms) {
   const int warps = block_threads() / kWarp;
   const int64_t first = int64_t{block_index()} * warps;
-  merge_in_teams(
+  merge_in_teams<kTermsInFlight>(
       smaller(warps, pass.shape.channels - first), terms,
       [&](int i, int term) { return partials[term * pass.shape.channels + first + i]; },
       [&](int i, const Sums<double>& total) { pass.store_parameters(first + i, total); });
@@ -37,7 +46,7 @@ TN_KERNEL(kMaxThreads) void count_kernel(Running running, const Moments* totals)
 }
 
 Launch warp_for_each(int64_t count, const Context& context) {
-  const int threads = smaller(kThreads, context.device.max_threads);
+  const int threads = smaller(kMaxThreads / 2, context.device.max_threads);
   return {ceil_div(count, threads / kWarp), threads};
 }
 
@@ -59,33 +68,37 @@ template <class Pass>
 bool run_plan(const Pass& pass, const Plan& plan, const Context& context, const Host& host) {
   using Total = typename Pass::Total;
   const Shape& shape = pass.shape;
-  const Kernels<Pass> kernels = with_dtype(
-      pass.dtype, [&](auto dtype) { return kernels_for<typename decltype(dtype)::type>(pass); });
+  Job<Pass> job{plan, pass.reduces(), pass.applies(), whole_below(pass), nullptr, nullptr, nullptr};
+  const bool aligned = plan.coverage.aligned && job.whole_below == shape.elements() && !pass.mask;
+  const Kernel<Pass> kernel = with_dtype(pass.dtype, [&](auto dtype) {
+    return kernel_for<typename decltype(dtype)::type>(pass, aligned);
+  });
   const int parts = plan.tiling.parts;
-  const bool two_pass = plan.strategy == Strategy::kTwoPass,
+  const bool two_pass = plan.strategy == Strategy::kTwoPass && pass.reduces(),
              grid = plan.strategy == Strategy::kGrid;
   bool parameters_apart = false;
   if constexpr (Pass::kBackward) parameters_apart = pass.sums_parameters_apart();
 
-  Job<Pass> job{plan, whole_below(pass), nullptr, nullptr};
-  if (pass.reduces() && (two_pass || grid || parameters_apart)) {
-    const int64_t partials = parts * shape.samples * shape.channels;
-    job.partials = static_cast<Total*>(host.allocate((partials + shape.sets()) * sizeof(Total)));
-    job.totals = job.partials + partials;
+  const int64_t partials =
+      two_pass || parameters_apart ? parts * shape.samples * shape.channels : 0;
+  const int64_t others = shape.sets() * (grid ? parts + 1 : two_pass);
+  if (partials + others > 0) {
+    auto* workspace = static_cast<Total*>(host.allocate((partials + others) * sizeof(Total)));
+    if (partials > 0) job.partials = workspace;
+    if (others > 0) (grid ? job.mail : job.totals) = workspace + partials;
   }
 
   const Launch tiles{plan.blocks, plan.coverage.threads, plan.shared.bytes,
                      plan.strategy == Strategy::kCluster ? parts : 1, grid};
-  if (!two_pass) {
-    if (!launch(kernels.resident, tiles, context, pass, job)) return false;
-  } else {
-    if (pass.reduces()) {
-      launch(kernels.reduce, tiles, context, pass, job);
-      launch(finalise_kernel<Pass>, warp_for_each(shape.sets(), context), context, pass,
-             job.partials, parts, job.totals);
-    }
-    if (pass.applies()) launch(kernels.apply, tiles, context, pass, job);
+  if (two_pass) {
+    job.applies = false;
+    launch(kernel, tiles, context, pass, job);
+    launch(finalise_kernel<Pass>, warp_for_each(shape.sets(), context), context, pass, job.partials,
+           parts, job.totals);
+    job.reduces = false;
+    job.applies = pass.applies();
   }
+  if (job.applies && !launch(kernel, tiles, context, pass, job)) return false;
   if constexpr (Pass::kBackward) {
     if (parameters_apart) {
       launch(parameters_kernel, warp_for_each(shape.channels, context), context, pass, job.partials,
@@ -126,7 +139,7 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           plan.blocks,
           plan.coverage.threads,
           plan.shared.bytes,
-          static_cast<double>(plan.held) / plan.depth};
+          plan.strategy == Strategy::kTwoPass ? 0 : static_cast<double>(plan.held) / plan.depth};
 }
 
 constexpr Backend kBackend{forward, backward, report_plan};

@@ -1,124 +1,181 @@
-// One block's work on one tile: fetch, reduce and apply. Every strategy is made of these.
+// One block's work on one tile: fetch, reduce and apply.
 #pragma once
 
 #include "cuda/access.h"
+#include "cuda/staging.h"
 #include "cuda/teams.h"
-#include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
 
-// What a kernel needs besides the pass.
-template <class Pass>
-struct Job {
-  Plan plan;
-  int64_t whole_below;  // see Packs
-  // In global memory: [part][sample][channel], and one per set. Null where they are not needed.
-  typename Pass::Total* partials;
-  typename Pass::Total* totals;
-};
+// Called once for each set, with its merged terms.
+template <class Pass, class Total>
+TN_KERNEL_INLINE void count_batch(const Pass& pass, int64_t set, const Total& merged) {
+  if constexpr (!Pass::kBackward) {
+    if (set == 0 && !pass.running.cumulative) pass.running.count_batch(merged);
+  }
+}
 
-// With kResident, each thread keeps its first plan.held packs in shared memory. It reads only those
-// that it fetched itself, so they need no barrier.
-template <class T, Epilogue E, class Pass, bool kResident>
+template <class T, Epilogue E, bool kAligned, class Pass>
 class Block {
   using A = Wide<T>;
   using V = Vector<T>;
   using Total = typename Pass::Total;
-  static constexpr int kTensors = Pass::kBackward ? 2 : 1;
+  using Packs = Ring<T, E, kAligned, Pass>;
+  static constexpr bool kMasks = E == Epilogue::kAny && !kAligned;
 
  public:
-  TN_KERNEL_INLINE Block(const Pass& pass, const Job<Pass>& job, const Tile& tile, int buffer = 0)
-      : pass_(pass), plan_(job.plan), packs_{job.whole_below}, tile_(tile), buffer_(buffer) {}
+  TN_KERNEL_INLINE Block(const Pass& pass, const Job<Pass>& job, const Tile& tile)
+      : pass_(pass),
+        job_(job),
+        plan_(job.plan),
+        tile_(tile),
+        walk_(pass.shape, job.plan.coverage, tile),
+        ring_(pass, job, walk_),
+        staging_(pass, job.plan, tile.channel) {}
 
-  // One for each of the tile's channels, from reduce().
-  TN_KERNEL_INLINE Total* partials() const { return shared<Total>(plan_.shared.partials); }
-  // Room for one for each of the tile's sets.
-  TN_KERNEL_INLINE Total* totals() const { return shared<Total>(plan_.shared.totals); }
+  TN_KERNEL_INLINE int64_t first_set() const { return set_of(0); }
+  TN_KERNEL_INLINE int sets() const { return plan_.group.divide(tile_.channels); }
+  // The merged terms of each of the tile's sets, from reduce_tile().
+  TN_KERNEL_INLINE Total* totals() const { return in_shared<Total>(plan_.shared.totals); }
 
   TN_KERNEL_INLINE void start_fetching() const {
-    Walk<T> walk = start_walk();
-    for (int depth = 0; depth < plan_.held && !walk.done(); ++depth) {
-      const Stop stop = walk.next();
-      if (!stop.live || !packs_.whole(stop)) continue;
-      start_copy(held(depth), packs_.at(pass_.input, stop));
-      if constexpr (Pass::kBackward)
-        start_copy(held(depth) + block_threads(), packs_.at(pass_.grad_output, stop));
+    for_each_channel([&](int i) { staging_.start(i, set_of(i)); });
+    end_copies();
+    TN_KEEP_ROLLED
+    for (int step = 0; step < 2; ++step) {
+      if ((step == 0) == plan_.samples_first) {
+        if constexpr (!Pass::kBackward) {
+          if (job_.reduces) sample_centres();
+        }
+      } else if (job_.reduces) {
+        ring_.template start<Packs::kReducing>();
+      } else {
+        ring_.template start<Packs::kApplying>();
+      }
     }
+    wait_for_copies(plan_.ahead);
+    for_each_channel([&](int i) {
+      staging_.finish(i);
+      if constexpr (Pass::kBackward) {
+        const Pass staged = staging_.staged();
+        if (job_.reduces)
+          coefficients()[i] = staged.template normalising<A>(i, staged.statistics[i]);
+      }
+    });
   }
 
-  // Ends with a barrier, after which partials() is complete.
-  TN_KERNEL_INLINE void reduce_tile() const {
-    int* count = shared<int>(plan_.shared.count);
-    if (thread_index() == 0) *count = pass_.mask ? 0 : tile_.positions();
-    for (int i = thread_index(); i < tile_.channels; i += block_threads())
-      coefficients()[i] = first_coefficients(i);
+  // Ends with a barrier.
+  TN_KERNEL_INLINE void reduce_tile(int part) const {
+    const Pass staged = staging_.staged();
+    Total* partials = in_shared<Total>(plan_.shared.partials);
+    int* count = in_shared<int>(plan_.shared.count);
+    const bool masked = kMasks && pass_.mask;
+    if (thread_index() == 0) *count = masked ? 0 : tile_.positions();
     sync_block();  // coefficients and the count are written before any thread uses them
-    if (!Pass::kBackward && E == Epilogue::kAny && pass_.mask) atomic_add(count, count_unmasked());
-    if constexpr (kResident) finish_copies();
+    if (!Pass::kBackward && masked) atomic_add(count, count_unmasked());
 
-    for (int reading = 0; reading < kMaxReadings; ++reading) {
+    for (int reading = 1;; ++reading) {
       hand_in_sums();
       sync_block();  // all terms are in before the teams add them
-      const Sums<A>* terms = shared<Sums<A>>(plan_.shared.terms);
       bool again = false;
-      merge_in_teams(
-          tile_.channels, plan_.coverage.terms,
-          [&](int i, int term) { return terms[i * plan_.coverage.term_pitch() + term]; },
+      merge_in_teams<4>(
+          tile_.channels, plan_.coverage.terms, [&](int i, int term) { return terms(i)[term]; },
           [&](int i, const Sums<A>& sums) {
             Coefficients<A>& c = coefficients()[i];
-            again |= !pass_.settle(set_of(i), {sums.first, sums.second}, *count, c.centre, c.unit,
-                                   partials()[i]);
+            again |=
+                !staged.settle(i, {sums.first, sums.second}, *count, c.centre, c.unit, partials[i]);
           });
-      if (!sync_block_any(again) || Pass::kBackward) break;
+      if (!sync_block_any(again) || Pass::kBackward || reading == kMaxReadings) break;
+      ring_.template start<Packs::kReducing>();
     }
-  }
 
-  TN_KERNEL_INLINE void publish_partials(Total* all, int64_t part) const {
     const Shape& shape = pass_.shape;
-    Total* own = all + (part * shape.samples + tile_.sample) * shape.channels + tile_.channel;
-    for (int i = thread_index(); i < tile_.channels; i += block_threads()) own[i] = partials()[i];
+    if (job_.partials) {
+      Total* own = job_.partials + (part * shape.samples + tile_.sample) * shape.channels;
+      for_each_channel([&](int i) { own[tile_.channel + i] = partials[i]; });
+    }
+    if (shape.set_per_channel() || !job_.applies) return;  // then totals() are the partials
+    merge_in_teams(
+        sets(), plan_.group,
+        [&](int set, int member) {
+          const int i = set * plan_.group + member;
+          return staged.term(i, partials[i]);
+        },
+        [&](int set, const Total& merged) { totals()[set] = merged; });
+    sync_block();
   }
 
-  // total(set, first) gives a set's Total; `first` is true in one call per set and launch.
-  template <class TotalOf>
-  TN_KERNEL_INLINE void apply_tile(TotalOf&& total) const {
-    for (int i = thread_index(); i < tile_.channels; i += block_threads()) {
-      const int64_t set = set_of(i);
-      coefficients()[i] =
-          pass_.template applying<A>(set, tile_.channel + i, total(set, tile_.leads()));
-    }
+  // After a reduction, totals() must be those of the whole slab.
+  TN_KERNEL_INLINE void apply_tile() const {
+    const bool commits = job_.reduces && tile_.leads();
+    Pass staged = staging_.staged();
+    if (staged.totals) staged.totals += first_set();
+    for_each_channel([&](int i) {
+      const int set = set_of(i) - first_set();  // two passes may cut a group
+      const Total total = job_.reduces  ? staged.conclude(set, totals()[set], false)
+                          : job_.totals ? job_.totals[first_set() + set]
+                                        : staged.recall(set, tile_.leads());
+      coefficients()[i] = staged.template applying<A>(i, i, total);
+    });
+    // From the other end of the block, where threads have no coefficients to compute.
+    TN_KEEP_ROLLED
+    for (int i = block_threads() - 1 - thread_index(); commits && i < sets(); i += block_threads())
+      commit(staged, i);
     sync_block();  // coefficients are written before other threads gather them
     const Coefficients<V> c = gather_coefficients();
-    for_each_pack<true>([&](const auto& at) { apply<E>(pass_, at, c); });
+    if (plan_.strategy == Strategy::kGrid) sync_block();  // and before the next tile's are written
+    for_each_pack<Packs::kApplying>([&](const auto& at) { apply<E>(pass_, at, c); });
+    if (commits && thread_index() == 0) count_batch(pass_, first_set(), totals()[0]);
   }
 
  private:
-  template <class S>
-  static TN_KERNEL_INLINE S* shared(int offset) {
-    return reinterpret_cast<S*>(shared_memory() + offset);
-  }
-
   TN_KERNEL_INLINE Coefficients<A>* coefficients() const {
-    return shared<Coefficients<A>>(plan_.shared.coefficients);
+    return in_shared<Coefficients<A>>(plan_.shared.coefficients);
   }
 
-  TN_KERNEL_INLINE Pack* held(int depth) const {
-    return shared<Pack>(0) + (buffer_ * plan_.held + depth) * kTensors * block_threads() +
-           thread_index();
+  TN_KERNEL_INLINE Sums<A>* terms(int channel) const {
+    return in_shared<Sums<A>>(plan_.shared.terms) + plan_.coverage.first_term(channel, kLanes<T>);
   }
-
-  TN_KERNEL_INLINE Walk<T> start_walk() const { return {pass_.shape, plan_.coverage, tile_}; }
 
   TN_KERNEL_INLINE int64_t set_of(int i) const {
-    return pass_.shape.set(tile_.sample, tile_.channel + i);
+    return tile_.sample * plan_.groups + plan_.group.divide(tile_.channel + i);
   }
 
-  TN_KERNEL_INLINE Coefficients<A> first_coefficients(int i) const {
-    if constexpr (Pass::kBackward) {
-      return pass_.template normalising<A>(tile_.channel + i, pass_.statistics[set_of(i)]);
+  template <class F>
+  TN_KERNEL_INLINE void for_each_channel(F&& f) const {
+    TN_KEEP_ROLLED
+    for (int i = thread_index(); i < static_cast<int>(tile_.channels); i += block_threads()) f(i);
+  }
+
+  // Writes all that follows from the tile's i-th set.
+  TN_KERNEL_INLINE void commit([[maybe_unused]] const Pass& staged, int i) const {
+    Pass pass = pass_;
+    if constexpr (!Pass::kBackward) {
+      const Running& old = staged.running;
+      if (pass.running.mean.data)
+        pass.running.update(first_set() + i, totals()[i], old.mean.load(i), old.variance.load(i));
+      pass.running.mean.data = nullptr;
+    }
+    pass.conclude(first_set() + i, totals()[i], true);
+  }
+
+  TN_KERNEL_INLINE void sample_centres() const {
+    const Shape& shape = pass_.shape;
+    if constexpr (kMasks) {
+      for_each_channel([&](int i) {
+        const Samples samples(shape, tile_, 1, pass_.mask);
+        coefficients()[i] = {samples.mean<T>(pass_.input, i * shape.inner), 1, 0, 0, 0, 0};
+      });
     } else {
-      const Samples samples(pass_.shape, tile_, 1, pass_.mask);
-      return {samples.mean<T>(pass_.input, i * pass_.shape.inner), 1, 0, 0, 0, 0};
+      // The same mean, with a thread for each sample.
+      const T* first = static_cast<const T*>(pass_.input) + tile_.offset(shape);
+      merge_in_teams<2>(
+          tile_.channels, Samples::kCount,
+          [&](int i, int sample) -> Sums<A> {
+            const int64_t offset = Samples::place(shape, tile_, 0, sample).element;
+            return {widen(first[offset + i * shape.inner]) / Samples::kCount, 0};
+          },
+          [&](int i, const Sums<A>& sums) { coefficients()[i] = {sums.first, 1, 0, 0, 0, 0}; });
     }
   }
 
@@ -131,7 +188,7 @@ class Block {
 
   TN_KERNEL_INLINE Coefficients<V> gather_coefficients() const {
     Coefficients<V> c{};
-    start_walk().for_each_lane(pass_.shape, tile_, [&](int lane, int channel, int) {
+    walk_.for_each_lane([&](int lane, int channel, int) {
       const Coefficients<A> own = coefficients()[channel];
       c.centre.lane[lane] = own.centre;
       c.unit.lane[lane] = own.unit;
@@ -146,63 +203,32 @@ class Block {
   TN_KERNEL_INLINE void hand_in_sums() const {
     const Coefficients<V> c = gather_coefficients();
     Sums<V> sums{};
-    for_each_pack<false>([&](const auto& at) { reduce<E>(pass_, at, c, sums); });
+    for_each_pack<Packs::kReducing>([&](const auto& at) { reduce<E>(pass_, at, c, sums); });
 
-    Sums<A>* terms = shared<Sums<A>>(plan_.shared.terms);
     Sums<A> so_far{};
-    start_walk().for_each_lane(pass_.shape, tile_, [&](int lane, int channel, int term) {
+    walk_.for_each_lane([&](int lane, int channel, int term) {
       const Sums<A> own{sums.first.lane[lane], sums.second.lane[lane]};
       so_far = merge(so_far, own);
       if (plan_.coverage.pinned && lane < kLanes<T> - 1) return;
-      terms[channel * plan_.coverage.term_pitch() + term] = plan_.coverage.pinned ? so_far : own;
+      terms(channel)[term] = plan_.coverage.pinned ? so_far : own;
     });
   }
 
-  template <bool kApplying>
-  TN_KERNEL_INLINE Fetched fetch(Walk<T>& walk, int depth) const {
-    Fetched fetched{};
-    const Stop stop = fetched.stop = walk.next();
-    if (!stop.live) return fetched;
-    const bool on_chip = kResident && depth < plan_.held && packs_.whole(stop);
-    if constexpr (Pass::kBackward) {
-      // With running statistics, the input's gradient depends on the input only through the
-      // activation.
-      const bool needs_input = !kApplying || E != Epilogue::kNone || pass_.batch_statistics;
-      if (needs_input) fetched.input = on_chip ? *held(depth) : packs_.load(pass_.input, stop);
-      fetched.other = on_chip ? held(depth)[block_threads()] : packs_.load(pass_.grad_output, stop);
-      if (E != Epilogue::kNone && pass_.gates)
-        fetched.gates = pass_.gates[static_cast<uint64_t>(stop.offset) / kLanes<T>];
-    } else {
-      fetched.input = on_chip ? *held(depth) : packs_.load(pass_.input, stop);
-      if (kApplying && E != Epilogue::kNone && pass_.residual)
-        fetched.other = packs_.load(pass_.residual, stop);
-    }
-    fetched.valid = E == Epilogue::kAny && pass_.mask ? walk.valid(pass_, tile_, stop) : stop.live;
-    return fetched;
-  }
-
-  template <bool kApplying, class F>
+  template <int kStep, class F>
   TN_KERNEL_INLINE void for_each_pack(F&& f) const {
-    // As many as the registers allow beside the coefficients.
-    constexpr int kBatch =
-        E == Epilogue::kAny ? kLoadsInFlight / 2 / kTensors : kLoadsInFlight / kTensors;
-    Walk<T> walk = start_walk();
-    for (int depth = 0; !walk.done(); depth += kBatch) {
-      Fetched batch[kBatch];
-      TN_UNROLL
-      for (int i = 0; i < kBatch; ++i) batch[i] = fetch<kApplying>(walk, depth + i);
-      TN_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (batch[i].stop.live) f(Access<T, E, Pass>{pass_, packs_, batch[i]});
-      }
-    }
+    ring_.template for_each<kStep>([&](const Slot& slot, const Stop& stop) {
+      const uint32_t valid = kMasks && pass_.mask ? walk_.valid(pass_, tile_, stop) : stop.live;
+      f(Access<T, kAligned, kMasks, Pass>{pass_, job_, slot, stop, valid});
+    });
   }
 
   const Pass& pass_;
+  const Job<Pass>& job_;
   const Plan& plan_;
-  const Packs<T> packs_;
   const Tile tile_;
-  const int buffer_;
+  const Walk<T, kAligned> walk_;
+  const Packs ring_;
+  const Staging<Pass> staging_;
 };
 
 }  // namespace torchnorm::cuda

@@ -34,6 +34,12 @@ TN_KERNEL_INLINE void sync_cluster() {
 #endif
 }
 
+// The compiler neither works this out again inside a loop, nor moves its uses ahead of one.
+TN_KERNEL_INLINE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // All 32 lanes of the warp take part.
 template <class S>
 TN_KERNEL_INLINE S shuffle_xor(S value, int distance) {
@@ -47,6 +53,13 @@ TN_KERNEL_INLINE char* shared_memory() {
   return memory;
 }
 
+TN_KERNEL_INLINE int shared_address(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+template <class S>
+TN_KERNEL_INLINE S* at_shared_address(uint32_t address) {
+  return static_cast<S*>(__cvta_shared_to_generic(address));
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 template <class S>
 TN_KERNEL_INLINE const S* in_cluster_block(const S* own, [[maybe_unused]] int rank) {
@@ -57,31 +70,75 @@ TN_KERNEL_INLINE const S* in_cluster_block(const S* own, [[maybe_unused]] int ra
 #endif
 }
 
-// For memory that no thread of this launch has written.
-TN_KERNEL_INLINE Pack load_pack(const void* global) {
-  return bits_as<Pack>(__ldg(static_cast<const uint4*>(global)));
+TN_KERNEL_INLINE Pack load_pack(const Pack* shared) {
+  const uint4 words = *reinterpret_cast<const uint4*>(shared);
+  return {words.x, words.y, words.z, words.w};
 }
 
 TN_KERNEL_INLINE void store_pack(void* global, const Pack& pack) {
   __stwb(static_cast<uint4*>(global), bits_as<uint4>(pack));
 }
 
-// The copy has landed, for the thread that started it, once that thread has called finish_copies().
-TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global) {
+// Copies from memory that no thread of this launch writes. They go in batches, each closed by
+// end_copies(). After wait_for_copies(n), all of the thread's batches but the last n have landed.
+// L2 lets go of `transient` data before any other.
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-               "l"(__cvta_generic_to_global(global))
-               : "memory");
-#else
-  *shared = load_pack(global);
-#endif
+
+TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global, bool transient) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(__cvta_generic_to_global(global)), "l"(transient ? first : normal)
+      : "memory");
 }
 
-TN_KERNEL_INLINE void finish_copies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
+TN_KERNEL_INLINE void start_copy(uint32_t* shared, const uint32_t* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)),
+               "l"(__cvta_generic_to_global(global))
+               : "memory");
+}
+
+TN_KERNEL_INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// The instruction takes a constant, so this may wait for more than it is asked to.
+TN_KERNEL_INLINE void wait_for_copies(int pending) {
+  asm volatile("cp.async.wait_group 7;" ::: "memory");
+  if (pending >= 7) return;
+  asm volatile("cp.async.wait_group 3;" ::: "memory");
+  if (pending < 3) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
+
+#else
+
+TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global, bool) {
+  *shared = bits_as<Pack>(__ldg(static_cast<const uint4*>(global)));
+}
+
+TN_KERNEL_INLINE void start_copy(uint32_t* shared, const uint32_t* global) { *shared = *global; }
+TN_KERNEL_INLINE void end_copies() {}
+TN_KERNEL_INLINE void wait_for_copies(int) {}
+
 #endif
+
+// A word for other blocks to see. It arrives whole, but in no order with any other write.
+TN_KERNEL_INLINE void post(uint64_t* global, uint64_t word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" ::"l"(__cvta_generic_to_global(global)),
+               "l"(word)
+               : "memory");
+}
+
+TN_KERNEL_INLINE uint64_t wait_for_change(const uint64_t* global, uint64_t from) {
+  uint64_t word;
+  do {
+    asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];"
+                 : "=l"(word)
+                 : "l"(__cvta_generic_to_global(global))
+                 : "memory");
+  } while (word == from);
+  return word;
 }
 
 TN_KERNEL_INLINE void atomic_add(int* address, int value) { atomicAdd(address, value); }
@@ -89,6 +146,8 @@ TN_KERNEL_INLINE void atomic_and(uint32_t* address, uint32_t value) { atomicAnd(
 TN_KERNEL_INLINE void atomic_or(uint32_t* address, uint32_t value) { atomicOr(address, value); }
 
 // Arithmetic
+
+TN_KERNEL_INLINE int bit_width(int value) { return 32 - __clz(value); }
 
 TN_KERNEL_INLINE float quick_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

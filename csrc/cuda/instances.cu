@@ -5,22 +5,23 @@
 namespace torchnorm::cuda {
 
 template <class T, class Pass>
-Kernels<Pass> kernels_for(const Pass& pass) {
-  const auto compiled_for = [](auto epilogue) -> Kernels<Pass> {
-    constexpr Epilogue E = decltype(epilogue)::value;
-    return {reduce_kernel<T, kReducingEpilogue<E, Pass>, Pass>, apply_kernel<T, E, Pass>,
-            resident_kernel<T, E, Pass>};
-  };
+Kernel<Pass> kernel_for(const Pass& pass, [[maybe_unused]] bool aligned) {
   // A GPU's float64 is for checking gradients more than for speed, so it is compiled once.
-  if constexpr (!std::is_same_v<T, double>) {
-    if (!has_epilogue(pass)) return compiled_for(EpilogueTag<Epilogue::kNone>{});
-    if (!pass.mask && pass.activation.piecewise())
-      return compiled_for(EpilogueTag<Epilogue::kPiecewise>{});
+  if constexpr (std::is_same_v<T, double>) {
+    return tile_kernel<T, Epilogue::kAny, false, Pass>;
+  } else {
+    if (!has_epilogue(pass)) {
+      return aligned ? tile_kernel<T, Epilogue::kNone, true, Pass>
+                     : tile_kernel<T, Epilogue::kNone, false, Pass>;
+    }
+    if (!aligned) return tile_kernel<T, Epilogue::kAny, false, Pass>;
+    if (pass.activation.curve != Curve::kRelu) return tile_kernel<T, Epilogue::kAny, true, Pass>;
+    return pass.has_residual() ? tile_kernel<T, Epilogue::kAddRelu, true, Pass>
+                               : tile_kernel<T, Epilogue::kRelu, true, Pass>;
   }
-  return compiled_for(EpilogueTag<Epilogue::kAny>{});
 }
 
-template Kernels<Forward> kernels_for<TN_ELEMENT>(const Forward&);
-template Kernels<Backward> kernels_for<TN_ELEMENT>(const Backward&);
+template Kernel<Forward> kernel_for<TN_ELEMENT>(const Forward&, bool);
+template Kernel<Backward> kernel_for<TN_ELEMENT>(const Backward&, bool);
 
 }  // namespace torchnorm::cuda

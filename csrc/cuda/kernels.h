@@ -1,114 +1,48 @@
-// The kernels that touch every element. backend.cu decides which of them run.
+// The kernel that touches every element. backend.cu decides what each launch of it does.
 #pragma once
 
 #include "cuda/block.h"
+#include "cuda/exchange.h"
+#include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
 
-// Neighbouring blocks take neighbouring slabs, so together they read whole rows.
-TN_KERNEL_INLINE Tile streaming_tile(const Shape& shape, const Tiling& tiling, int block,
-                                     int& part) {
-  part = block / static_cast<int>(tiling.slabs);
-  return tiling.tile(shape, block - part * tiling.slabs, part);
-}
-
-template <class T, Epilogue E, class Pass>
+// Reduces its tiles, applies them, or both. To do both, all the parts of a slab run at once: in one
+// block, in a cluster, or in a cooperative grid. Only a grid's blocks take more than one tile.
+template <class T, Epilogue E, bool kAligned, class Pass>
 TN_KERNEL(kMaxThreads)
-void reduce_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
-  int part;
-  const Block<T, E, Pass, false> block(
-      pass, job, streaming_tile(pass.shape, job.plan.tiling, block_index(), part));
-  block.reduce_tile();
-  block.publish_partials(job.partials, part);
-}
-
-// Takes the tiles in the opposite order to reduce_kernel, whose last ones are still in L2.
-template <class T, Epilogue E, class Pass>
-TN_KERNEL(kMaxThreads)
-void apply_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
-  int part;
-  const Tile tile =
-      streaming_tile(pass.shape, job.plan.tiling, grid_blocks() - 1 - block_index(), part);
-  Block<T, E, Pass, false>(pass, job, tile).apply_tile([&](int64_t set, bool first) {
-    return job.totals ? job.totals[set] : pass.recall(set, first);
-  });
-}
-
-// Reads a slab once, into the shared memory of one block, of a cluster, or of part of a cooperative
-// grid. These differ only in how the parts of a slab learn each other's partials. A grid goes
-// through the slabs in rounds; the others have a block for every tile.
-template <class T, Epilogue E, class Pass>
-TN_KERNEL(kMaxThreads)
-void resident_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
-  using Total = typename Pass::Total;
-  const Shape& shape = pass.shape;
+void tile_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
   const Plan& plan = job.plan;
-  const bool grid = plan.strategy == Strategy::kGrid, cluster = plan.strategy == Strategy::kCluster;
-  const int parts = plan.tiling.parts, part = block_index() % parts,
-            at_once = grid_blocks() / parts;
+  const uint32_t tiles = plan.slabs * plan.parts;
+  const bool together = job.reduces && job.applies;
+  const Exchange<Pass> exchange(pass, job);
+  if (job.mail) exchange.empty_mailboxes();
 
-  // In the last round some blocks get no channels, but still come to the barriers.
-  const auto tile_of = [&](int64_t first_slab) {
-    const int64_t slab = first_slab + block_index() / parts;
-    return slab < plan.tiling.slabs ? plan.tiling.tile(shape, slab, part) : Tile{};
-  };
-  Block<T, E, Pass, true>(pass, job, tile_of(0)).start_fetching();
+  TN_KEEP_ROLLED
+  for (uint32_t index = block_index(); index < tiles; index += grid_blocks()) {
+    // Apart, neighbouring blocks take neighbouring slabs, so together they read whole rows, and
+    // applying starts where reducing ended, which is still in L2.
+    const int number = job.applies ? index : tiles - 1 - index;
+    const Divisor& faster = together ? plan.parts : plan.slabs;
+    const int quotient = faster.divide(number), remainder = number - quotient * faster;
+    const int slab = together ? quotient : remainder, part = together ? remainder : quotient;
 
-  int buffer = 0;
-  for (int64_t first_slab = 0; first_slab < plan.tiling.slabs; first_slab += at_once, buffer ^= 1) {
-    const Tile tile = tile_of(first_slab);
-    const Block<T, E, Pass, true> block(pass, job, tile, buffer);
-    block.reduce_tile();
-    if (job.partials) block.publish_partials(job.partials, part);
-
-    const int64_t first_set = shape.set(tile.sample, tile.channel);
-    const int sets = static_cast<int>(tile.channels) / static_cast<int>(shape.group);
-    // In a grid the parts share out the sets; otherwise each concludes them all for itself.
-    const int share = grid ? ceil_div(sets, parts) : sets;
-    const int skipped = grid ? smaller(part * share, sets) : 0;
-    if (grid) {
-      // The next slab's loads are under way during both barriers.
-      Block<T, E, Pass, true>(pass, job, tile_of(first_slab + at_once), buffer ^ 1)
-          .start_fetching();
-      sync_grid();  // all partials are published
-    } else if (cluster) {
-      sync_cluster();  // all partials are in their blocks' shared memory
-    }
-
-    Total* totals = grid ? job.totals + first_set : block.totals();
-    finalise_sets(
-        pass, first_set + skipped, smaller(share, sets - skipped), parts, grid || part == 0,
-        [&](int other, int64_t i) -> Total {
-          if (grid)
-            return job.partials[other * shape.samples * shape.channels +
-                                (first_set + skipped) * shape.group + i];
-          return cluster ? in_cluster_block(block.partials(), other)[i] : block.partials()[i];
-        },
-        [&](int set, const Total& total) { totals[skipped + set] = total; });
-
-    // Totals are written before they are read, and no block of a cluster ends while another reads
-    // its partials.
-    if (grid) {
-      sync_grid();
-    } else if (cluster) {
-      sync_cluster();
-    } else {
-      sync_block();
-    }
-    block.apply_tile([&](int64_t set, bool) { return totals[set - first_set]; });
-    if (grid)
-      sync_block();  // all have gathered this round's coefficients before the next are written
+    const Block<T, E, kAligned, Pass> block(pass, job, plan.tiling.tile(pass.shape, slab, part));
+    block.start_fetching();
+    if (job.reduces) block.reduce_tile(part);
+    if (!job.applies) return;
+    if (together && plan.parts > 1)
+      exchange.merge_parts(block.totals(), block.first_set(), block.sets(), part);
+    block.apply_tile();
   }
 }
 
 template <class Pass>
-struct Kernels {
-  using Kernel = void (*)(Pass, Job<Pass>);
-  Kernel reduce, apply, resident;
-};
+using Kernel = void (*)(Pass, Job<Pass>);
 
-// Instantiated in instances.cu, which is compiled once for each T.
+// `aligned`: there is no mask, and every pack is whole. Instantiated in instances.cu, which is
+// compiled once for each T.
 template <class T, class Pass>
-Kernels<Pass> kernels_for(const Pass& pass);
+Kernel<Pass> kernel_for(const Pass& pass, bool aligned);
 
 }  // namespace torchnorm::cuda

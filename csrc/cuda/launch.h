@@ -1,6 +1,8 @@
 // The plain values that describe a device and a launch on it.
 #pragma once
 
+#include <compare>
+
 #include "common/portable.h"
 
 namespace torchnorm::cuda {
@@ -20,6 +22,8 @@ struct Device {
   int shared_reserved;  // what the driver takes for each block
   int max_cluster;      // 1 where there are no clusters
   bool cooperative;
+
+  auto operator<=>(const Device&) const = default;
 };
 
 struct Context {

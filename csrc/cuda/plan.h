@@ -1,10 +1,35 @@
 // A launch plan: a pure function of the problem and the device's properties.
 #pragma once
 
+#include <bit>
+
 #include "common/backend.h"
 #include "cuda/launch.h"
 
 namespace torchnorm::cuda {
+
+// Divides numbers below 2^31 with a multiplication; a GPU has no instruction for division.
+struct Divisor {
+  int value = 1, shift = 0;
+  uint32_t multiplier = 1;
+
+  Divisor() = default;
+  Divisor(int64_t by)
+      : value(smaller(by, INT32_MAX)),
+        shift(std::bit_width(static_cast<uint32_t>(value - 1))),
+        multiplier((((uint64_t{1} << shift) - value) << 32) / value + 1) {}
+
+  TN_INLINE operator int() const { return value; }
+  TN_INLINE int divide(uint32_t n) const {
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
+};
+
+// From a run to the next, from one of a thread's packs to its next, and what is skipped besides
+// when that passes the end of a run.
+struct Strides {
+  int64_t run, step, wrap;
+};
 
 // How a block's threads cover a tile. They move aligned packs whatever the shape; a pack at either
 // end of a run may have lanes outside it. A thread's lanes keep their channels from pack to pack.
@@ -14,41 +39,57 @@ struct Coverage {
   // Otherwise a run is all the tile's channels in `fold` rows. `team` threads take whole runs, and
   // each stays in one column of packs.
   bool pinned;
-  int team;
-  int fold;
-  int run_packs;
+  bool aligned;  // every run is made of whole packs
+  Divisor team, fold, run_packs;
+  Divisor inner, channels;  // of a slab
   // The sums that the threads hand in for each channel.
   int terms;
 
-  // Odd, so that channels start in different banks.
-  TN_INLINE int term_pitch() const { return terms | 1; }
+  int run_step, pack_step;  // from one of a thread's packs to its next
+  Strides in_elements, in_packs;
+
+  // Channels start in different banks, and so do those that neighbouring threads hand in.
+  TN_INLINE int first_term(int channel, int lanes) const {
+    return channel * (terms | 1) + static_cast<unsigned>(channel) / lanes;
+  }
 };
 
-// Offsets into a block's shared memory, which starts with the held packs.
+// Offsets into a block's shared memory, which starts with the slots.
 struct SharedLayout {
-  int partials, totals, coefficients, terms, count, bytes;
+  int partials, totals, coefficients, terms, count, staged, bytes;
 };
 
 struct Plan {
   Strategy strategy;
   Tiling tiling;
   Coverage coverage;
-  int depth;    // packs of each tensor per thread and tile, at most
-  int held;     // how many of them stay in shared memory
-  int buffers;  // 2 if the next tile is fetched while this one is worked on
+  Divisor slabs, parts, group;  // as in the tiling and the shape
+  int groups;                   // sets in a sample
   int64_t blocks;
+  int depth;  // packs of each tensor per thread and tile, at most
+  // A thread fetches into a ring of `held` slots, with `ahead` of them under way. A slot has a pack
+  // of each of the `tensors`, then the gates.
+  Divisor held;
+  int ahead, tensors, slot_bytes;
+  // The parts of a slab each merge a share of its sets and pass them on. Else each merges them all.
+  bool relayed;
+  bool samples_first;  // the centres are found before the first packs are asked for
   SharedLayout shared;
 };
 
 struct Problem {
   Shape shape;
   int element_bytes;
-  int tensors;  // that both reduce and apply read
-  bool masked;
+  int tensors;  // that are read
+  bool backward, gated, masked;
+
+  auto operator<=>(const Problem&) const = default;
 };
 
 inline Problem problem_of(const Call& call, bool backward) {
-  return {call.shape, element_bytes(call.dtype), backward ? 2 : 1, call.mask != nullptr};
+  const int tensors = 1 + backward + (call.residual != nullptr);
+  return {call.shape, element_bytes(call.dtype), tensors,
+          backward,   backward && call.gates,    call.mask != nullptr};
 }
 
 // A forced strategy is used wherever it can run at all. Two passes serve any problem, and their

@@ -5,6 +5,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 
 #include "cuda/device.h"
 
@@ -60,16 +61,22 @@ void allow_all_shared_memory(const void* kernel, const Context& context) {
   allowed.insert({kernel, context.index});
 }
 
-bool fits_together(const void* kernel, const Launch& launch, const Context& context,
-                   const cudaLaunchConfig_t& config) {
+// How many blocks of a cooperative launch, or of a launch in clusters, can run at once.
+int64_t capacity(const void* kernel, const Launch& launch, const Context& context,
+                 const cudaLaunchConfig_t& config) {
+  // The driver takes as long to answer as to launch.
+  thread_local std::map<std::tuple<const void*, int, int, int, int>, int64_t> answers;
+  const auto question =
+      std::tuple(kernel, context.index, launch.threads, launch.shared_bytes, launch.cluster);
+  if (const auto known = answers.find(question); known != answers.end()) return known->second;
   int count = 0;
   if (launch.cooperative) {
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, launch.threads,
                                                         launch.shared_bytes));
-    return int64_t{count} * context.device.multiprocessors >= launch.blocks;
+    return answers[question] = int64_t{count} * context.device.multiprocessors;
   }
   if (cudaOccupancyMaxActiveClusters(&count, kernel, &config) != cudaSuccess) cudaGetLastError();
-  return count > 0;
+  return answers[question] = int64_t{count} * launch.cluster;
 }
 
 }  // namespace
@@ -112,7 +119,8 @@ bool launch_kernel(const void* kernel, const Launch& launch, const Context& cont
   config.numAttrs = together ? 1 : 0;
 
   // Asking first keeps a refusal from spoiling a graph capture. MPS may still refuse afterwards.
-  if (together && !fits_together(kernel, launch, context, config)) return false;
+  const int64_t needed = launch.cooperative ? launch.blocks : launch.cluster;
+  if (together && capacity(kernel, launch, context, config) < needed) return false;
   const cudaError_t status = cudaLaunchKernelExC(&config, kernel, arguments);
   if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize) {
     cudaGetLastError();

@@ -7,6 +7,11 @@
 namespace torchnorm::cuda {
 
 template <class S>
+TN_KERNEL_INLINE S* in_shared(int offset) {
+  return reinterpret_cast<S*>(shared_memory() + offset);
+}
+
+template <class S>
 TN_KERNEL_INLINE Sums<S> from_lane(const Sums<S>& sums, int distance) {
   return {shuffle_xor(sums.first, distance), shuffle_xor(sums.second, distance)};
 }
@@ -18,47 +23,34 @@ TN_KERNEL_INLINE Moments from_lane(const Moments& moments, int distance) {
 
 // For each result r in [0, results), merges term(r, 0) to term(r, terms - 1) and calls
 // done(r, merged) in one thread. The whole block calls this together; it contains no barrier.
-template <class Term, class Done>
+// A thread asks for kBatch terms before it merges the first.
+template <int kBatch = 1, class Term, class Done>
 TN_KERNEL_INLINE void merge_in_teams(int results, int terms, Term&& term, Done&& done) {
   using Value = decltype(term(0, 0));
-  int log_team = 0;
-  while ((1 << log_team) < smaller(terms, kWarp) && results <= block_threads() >> (log_team + 1))
-    ++log_team;
+  const int room = larger(bit_width(block_threads()) - 1 - bit_width(larger(results, 1) - 1), 0);
+  const int log_team = smaller(bit_width(smaller(terms, kWarp) - 1), room);
   const int team = 1 << log_team, member = thread_index() & (team - 1);
 
-  for (int first = 0; first < results; first += block_threads() >> log_team) {
-    const int result = first + (thread_index() >> log_team);
+  // Warps with no result leave the arithmetic units to those that have one.
+  TN_KEEP_ROLLED
+  for (int first = thread_index() / kWarp * kWarp >> log_team; first < results;
+       first += block_threads() >> log_team) {
+    const int result = first + (thread_index() % kWarp >> log_team);
     Value merged{};
-    if (result < results) {
-      for (int i = member; i < terms; i += team) merged = merge(merged, term(result, i));
+    TN_KEEP_ROLLED
+    for (int i = member; i < terms && result < results; i += kBatch * team) {
+      Value batch[kBatch];
+      TN_UNROLL
+      for (int k = 0; k < kBatch; ++k)
+        batch[k] = i + k * team < terms ? term(result, i + k * team) : Value{};
+      TN_UNROLL
+      for (int k = 0; k < kBatch; ++k) merged = merge(merged, batch[k]);
     }
+    TN_KEEP_ROLLED
     for (int distance = 1; distance < team; distance *= 2)
       merged = merge(merged, from_lane(merged, distance));
     if (result < results && member == 0) done(result, merged);
   }
-}
-
-// Concludes `sets` sets from `first_set` on. partial(part, i) is that part's Total for the i-th of
-// their channels, and done(i, total) gets the i-th set's.
-template <class Pass, class Partial, class Done>
-TN_KERNEL_INLINE void finalise_sets(const Pass& pass, int64_t first_set, int sets, int parts,
-                                    bool commits, Partial&& partial, Done&& done) {
-  const int group = pass.shape.group;
-  const int64_t groups = group == 1 ? pass.shape.channels : pass.shape.channels / group;
-  merge_in_teams(
-      sets, group * parts,
-      [&](int set, int term) {
-        const int part = term / group, member = term - part * group;
-        const int64_t own = pass.shape.samples == 1 ? first_set + set : (first_set + set) % groups;
-        return pass.term(own * group + member, partial(part, int64_t{set} * group + member));
-      },
-      [&](int set, const typename Pass::Total& merged) {
-        done(set, pass.conclude(first_set + set, merged, commits));
-        if constexpr (!Pass::kBackward) {
-          if (commits && first_set + set == 0 && !pass.running.cumulative)
-            pass.running.count_batch(merged);
-        }
-      });
 }
 
 }  // namespace torchnorm::cuda

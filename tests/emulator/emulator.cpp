@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <numeric>
@@ -15,6 +16,7 @@
 #include <vector>
 
 #include "cuda/device.h"
+#include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
 
@@ -52,6 +54,13 @@ struct Block {
   bool read_by_others = false;  // since the last cluster barrier
 };
 
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+  int batch;
+};
+
 struct Fiber {
   jmp_buf resume;  // swapcontext would make a system call at every barrier
   bool started = false;
@@ -59,7 +68,8 @@ struct Fiber {
   Block* block;
   int index;
   bool any;
-  std::vector<std::pair<Pack*, const void*>> copies;
+  std::vector<Copy> copies;
+  int batches = 0;  // that have been ended
 };
 
 // The blocks that run together: one, a cluster, or the whole grid.
@@ -71,6 +81,7 @@ struct Wave {
   std::deque<Fiber> fibers{};
   std::vector<Fiber*> ready{};
   Barrier barrier{};
+  std::multimap<const uint64_t*, Fiber*> watchers{};
   jmp_buf scheduler{};
   Fiber* current = nullptr;
   std::string fault{};
@@ -86,6 +97,11 @@ void require(bool condition, const char* fault) {
   _longjmp(wave->scheduler, 1);
 }
 
+// Until another thread makes this one ready.
+void suspend() {
+  if (!_setjmp(self().resume)) _longjmp(wave->scheduler, 1);
+}
+
 // Lets other threads run, until `count` have come here. Returns whether any of them raised `flag`.
 bool meet(Barrier& barrier, size_t count, bool flag = false) {
   Fiber& fiber = self();
@@ -97,7 +113,7 @@ bool meet(Barrier& barrier, size_t count, bool flag = false) {
     wave->ready.insert(wave->ready.end(), barrier.waiting.begin(), barrier.waiting.end());
     barrier = {};
   }
-  if (!_setjmp(fiber.resume)) _longjmp(wave->scheduler, 1);
+  suspend();
   return fiber.any;
 }
 
@@ -160,12 +176,21 @@ void run_wave(const Launch& launch, const std::function<void()>& kernel, std::mt
   }
   const bool stuck =
       std::ranges::any_of(state.blocks, [](const Block& block) { return block.running > 0; });
-  if (state.fault.empty() && stuck) state.fault = "deadlock: some threads never came to a barrier";
+  if (state.fault.empty() && stuck) state.fault = "deadlock: some threads wait for ever";
   if (!state.fault.empty()) throw std::runtime_error("emulator: " + state.fault);
 }
 
-void require_aligned(const void* address) {
-  require(reinterpret_cast<uintptr_t>(address) % kPackBytes == 0, "misaligned 16-byte access");
+void require_aligned(const void* address, size_t bytes) {
+  require(reinterpret_cast<uintptr_t>(address) % bytes == 0, "misaligned access");
+}
+
+void queue_copy(void* shared, const void* global, size_t bytes) {
+  const std::vector<Pack>& memory = self().block->shared;
+  require(shared >= memory.data() && shared < memory.data() + memory.size(),
+          "copy outside shared memory");
+  require_aligned(global, bytes);
+  memset(shared, kPoison, bytes);
+  self().copies.push_back({shared, global, bytes, self().batches});
 }
 
 }  // namespace
@@ -210,29 +235,37 @@ const char* cluster_shared_memory(int rank) {
   return reinterpret_cast<const char*>(block.shared.data());
 }
 
-Pack load_pack(const void* global) {
-  require_aligned(global);
-  Pack pack;
-  memcpy(&pack, global, sizeof(pack));
-  return pack;
-}
-
 void store_pack(void* global, const Pack& pack) {
-  require_aligned(global);
+  require_aligned(global, sizeof(pack));
   memcpy(global, &pack, sizeof(pack));
 }
 
-void start_copy(Pack* shared, const void* global) {
-  const std::vector<Pack>& memory = self().block->shared;
-  require(shared >= memory.data() && shared < memory.data() + memory.size(),
-          "copy outside shared memory");
-  memset(shared, kPoison, sizeof(Pack));
-  self().copies.emplace_back(shared, global);
+void start_copy(Pack* shared, const void* global, bool) {
+  queue_copy(shared, global, sizeof(Pack));
+}
+void start_copy(uint32_t* shared, const uint32_t* global) { queue_copy(shared, global, 4); }
+void end_copies() { ++self().batches; }
+
+void wait_for_copies(int pending) {
+  std::erase_if(self().copies, [&](const Copy& copy) {
+    const bool lands = copy.batch < self().batches - pending;
+    if (lands) memcpy(copy.to, copy.from, copy.bytes);
+    return lands;
+  });
 }
 
-void finish_copies() {
-  for (const auto& [shared, global] : self().copies) *shared = load_pack(global);
-  self().copies.clear();
+void post(uint64_t* global, uint64_t word) {
+  *global = word;
+  while (auto watcher = wave->watchers.extract(global)) wave->ready.push_back(watcher.mapped());
+}
+
+uint64_t wait_for_change(const uint64_t* global, uint64_t from) {
+  require(wave->launch.cooperative, "waiting for another block without a cooperative launch");
+  while (*global == from) {
+    wave->watchers.emplace(global, &self());
+    suspend();
+  }
+  return *global;
 }
 
 Context enter_device(int index) { return {index, emulator_settings.device, nullptr}; }
@@ -241,10 +274,16 @@ bool emulate(const Launch& launch, const std::function<void()>& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const Device& device = emulator_settings.device;
+  // Registers allow each multiprocessor one block of the largest size.
+  const int resident =
+      std::min(std::min(kMaxThreads, device.max_threads) / launch.threads,
+               device.shared_per_multiprocessor /
+                   (launch.shared_bytes + device.shared_reserved + !launch.shared_bytes));
   if (launch.blocks < 1 || launch.threads > device.max_threads ||
       launch.shared_bytes > device.shared_per_block || launch.cluster > device.max_cluster ||
       launch.blocks % launch.cluster != 0 ||
-      (launch.cooperative && (!device.cooperative || launch.blocks > device.multiprocessors))) {
+      (launch.cooperative &&
+       (!device.cooperative || launch.blocks > resident * device.multiprocessors))) {
     throw std::runtime_error("emulator: the launch exceeds the device's limits");
   }
   if (emulator_settings.refuse && (launch.cooperative || launch.cluster > 1)) return false;

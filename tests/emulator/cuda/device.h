@@ -1,6 +1,7 @@
 // Stands in for csrc/cuda/device.h, so that the kernels run on the CPU with a fiber per thread.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <functional>
 
@@ -22,6 +23,8 @@ inline void sync_block() { sync_block_any(false); }
 void sync_cluster();
 void sync_grid();
 
+inline int opaque(int value) { return value; }
+
 double exchange_in_warp(double value, int distance);
 
 template <class S>
@@ -30,6 +33,15 @@ S shuffle_xor(S value, int distance) {
 }
 
 char* shared_memory();
+inline int shared_address(const void* shared) {
+  return static_cast<const char*>(shared) - shared_memory();
+}
+
+template <class S>
+S* at_shared_address(uint32_t address) {
+  return reinterpret_cast<S*>(shared_memory() + address);
+}
+
 const char* cluster_shared_memory(int rank);
 
 template <class S>
@@ -38,16 +50,23 @@ const S* in_cluster_block(const S* own, int rank) {
   return reinterpret_cast<const S*>(cluster_shared_memory(rank) + offset);
 }
 
-Pack load_pack(const void* global);
+inline Pack load_pack(const Pack* shared) { return *shared; }
 void store_pack(void* global, const Pack& pack);
-void start_copy(Pack* shared, const void* global);
-void finish_copies();
 
-// Fibers switch only at barriers and shuffles.
+void start_copy(Pack* shared, const void* global, bool transient);
+void start_copy(uint32_t* shared, const uint32_t* global);
+void end_copies();
+void wait_for_copies(int pending);
+
+void post(uint64_t* global, uint64_t word);
+uint64_t wait_for_change(const uint64_t* global, uint64_t from);
+
+// Fibers switch only where they wait.
 inline void atomic_add(int* address, int value) { *address += value; }
 inline void atomic_and(uint32_t* address, uint32_t value) { *address &= value; }
 inline void atomic_or(uint32_t* address, uint32_t value) { *address |= value; }
 
+inline int bit_width(int value) { return std::bit_width(static_cast<unsigned>(value)); }
 inline float quick_exp2(float x) { return std::exp2(x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 

@@ -1,0 +1,143 @@
+// Works a choice of slabs, parts and threads out into a whole plan.
+#pragma once
+
+#include <numeric>
+#include <optional>
+
+#include "cuda/plan.h"
+#include "cuda/tuning.h"
+
+#ifndef TUNE
+#define TUNE(i, v) v
+#endif
+namespace torchnorm::cuda {
+
+// As the registers allow.
+inline int blocks_per_multiprocessor(const Device& device, int threads) {
+  return smaller(kMaxThreads, device.max_threads) / threads;
+}
+
+class Drafter {
+ public:
+  Drafter(const Problem& problem, const Device& device)
+      : problem_(problem),
+        shape_(problem.shape),
+        device_(device),
+        lanes_(kPackBytes / problem.element_bytes) {}
+
+  // Slabs of `channels` in at most `parts` tiles, with nothing held. Empty if a block cannot span
+  // them.
+  std::optional<Plan> cover(bool pinned, int64_t channels, int64_t parts, int threads) const {
+    Plan plan{};
+    Coverage& coverage = plan.coverage;
+    coverage.threads = threads;
+    coverage.pinned = pinned;
+    coverage.fold = 1;
+    int64_t depth;
+    if (pinned) {
+      if (channels > threads) return {};
+      plan.tiling = make_tiling(shape_, channels, parts, 1, kWarp * lanes_);
+      coverage.aligned = shape_.inner % lanes_ == 0;
+      const int64_t packs = packs_spanned(plan.tiling.piece_length, coverage.aligned);
+      coverage.run_packs = packs;
+      coverage.terms = coverage.team = threads / channels;
+      depth = ceil_div(plan.tiling.part_rows * packs, coverage.team);
+    } else {
+      // Whole rows that end inside a pack are joined until they do not.
+      const int64_t row = shape_.row_length();
+      const int64_t odd_rows = lanes_ / std::gcd(row, lanes_);
+      if (channels == shape_.channels && !problem_.masked && shape_.outer >= odd_rows)
+        coverage.fold = odd_rows;
+      const int64_t run = coverage.fold * channels * shape_.inner;
+      const int64_t period = odd_rows / coverage.fold;  // of a run's place in its first pack
+      const bool samples_aligned = shape_.samples == 1 || shape_.outer * row % lanes_ == 0;
+      const bool starts_aligned = period == 1 && run % lanes_ == 0 && samples_aligned;
+      coverage.aligned = starts_aligned && shape_.outer % coverage.fold == 0;
+      const int64_t packs = packs_spanned(run, starts_aligned);
+      const int64_t height = threads / packs / period * period;
+      if (height == 0) return {};
+      plan.tiling = make_tiling(shape_, channels, parts, coverage.fold, 0);
+      coverage.run_packs = packs;
+      coverage.team = height * packs;
+      coverage.inner = shape_.inner;
+      coverage.channels = channels;
+      coverage.terms = height * coverage.fold * shape_.inner;
+      depth = ceil_div(plan.tiling.part_rows / coverage.fold, height);
+    }
+    coverage.run_step = coverage.team / coverage.run_packs;
+    coverage.pack_step = coverage.team % coverage.run_packs;
+    const int64_t run = coverage.fold * shape_.row_length();
+    const int64_t step = coverage.run_step * run + coverage.pack_step * lanes_;
+    const int64_t wrap = run - coverage.run_packs * lanes_;
+    coverage.in_elements = {run, step, wrap};
+    coverage.in_packs = {run / lanes_, step / lanes_, wrap / lanes_};
+    coverage.aligned &= shape_.elements() / lanes_ <= UINT32_MAX;
+    plan.slabs = plan.tiling.slabs;
+    plan.parts = plan.tiling.parts;
+    plan.group = shape_.group;
+    plan.groups = shape_.channels / shape_.group;
+    plan.blocks = plan.tiling.tiles();
+    plan.depth = smaller(depth, INT32_MAX);
+    plan.tensors = problem_.tensors;
+    plan.slot_bytes = threads * (problem_.tensors * kPackBytes + problem_.gated * 4);
+    return plan;
+  }
+
+  // Holds as much of a tile as leaves room for the other blocks of the multiprocessor.
+  std::optional<Plan> hold(std::optional<Plan> plan, Strategy strategy) const {
+    if (!plan || plan->depth > kMaxDepth) return {};
+    const int sharing = blocks_per_multiprocessor(device_, plan->coverage.threads);
+    const int budget =
+        smaller(device_.shared_per_block,
+                device_.shared_per_multiprocessor / sharing - device_.shared_reserved);
+    plan->strategy = strategy;
+    const int64_t terms = plan->tiling.slab_channels / shape_.group * plan->parts;
+    plan->relayed =
+        strategy == Strategy::kGrid && 3 * terms > kWordsPerThread * plan->coverage.threads;
+    const int held = smaller(plan->depth, (budget - lay_out(*plan, 0).bytes) / plan->slot_bytes);
+    if (held < 1) return {};
+    plan->held = held;
+    plan->ahead = smaller(held, kSlotsAhead);
+    plan->samples_first = TUNE(2, 0);
+    plan->shared = lay_out(*plan, held);
+    return plan;
+  }
+
+ private:
+  int64_t packs_spanned(int64_t length, bool aligned) const {
+    return aligned ? length / lanes_ : ceil_div(length + lanes_ - 1, lanes_);
+  }
+
+  SharedLayout lay_out(const Plan& plan, int held) const {
+    const int channels = plan.tiling.slab_channels, sets = channels / shape_.group;
+    const int wide = larger(problem_.element_bytes, 4);
+    const int total = problem_.backward ? sizeof(Backward::Total) : sizeof(Forward::Total);
+    const bool exchanges = plan.strategy == Strategy::kCluster || plan.strategy == Strategy::kGrid;
+    const int received =
+        exchanges * plan.parts * (plan.relayed ? ceil_div(sets, plan.parts) : sets);
+    int bytes = held * plan.slot_bytes;
+    const auto take = [&](int size) {
+      const int offset = bytes;
+      bytes += round_up(size, kPackBytes);
+      return offset;
+    };
+    SharedLayout layout;
+    layout.partials = take(channels * total);
+    layout.totals = shape_.set_per_channel() ? layout.partials : take(sets * total);
+    layout.coefficients = take(channels * sizeof(Coefficients<char>) * wide);
+    layout.terms =
+        take(larger(plan.coverage.first_term(channels, lanes_) * 2 * wide, received * total));
+    layout.count = take(sizeof(int));
+    layout.staged = take(channels * (2 * sizeof(double) +
+                                     (problem_.backward ? sizeof(Moments) : 2 * sizeof(double))));
+    layout.bytes = bytes;
+    return layout;
+  }
+
+  const Problem& problem_;
+  const Shape& shape_;
+  const Device& device_;
+  const int64_t lanes_;
+};
+
+}  // namespace torchnorm::cuda

@@ -1,0 +1,164 @@
+// How a thread's packs get from global memory into shared memory, and how long they stay.
+//
+// Each thread has a ring of slots, which it fills with asynchronous copies. It reads no other
+// thread's, so they need no barrier. Stop i uses slot i % held. Reducing goes from the last stop to
+// the first, which leaves the first `held` in the ring. Applying goes the other way, and fetches
+// the rest again, starting with what L2 saw last.
+#pragma once
+
+#include "common/steps.h"
+#include "cuda/job.h"
+#include "cuda/teams.h"
+#include "cuda/walk.h"
+
+namespace torchnorm::cuda {
+
+// What an element is moved as.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+
+// Where a pack's gates are. They take a byte, and are fetched by the word.
+template <class T>
+struct Gate {
+  uint64_t byte;
+
+  TN_KERNEL_INLINE explicit Gate(const Stop& stop)
+      : byte(static_cast<uint64_t>(stop.offset) / kLanes<T>) {}
+  TN_KERNEL_INLINE int shift() const { return byte % 4 * 8; }
+  TN_KERNEL_INLINE uint32_t* word(const Call& call) const {
+    return reinterpret_cast<uint32_t*>(call.gates) + byte / 4;
+  }
+};
+
+struct Slot {
+  int address;  // of this thread's first pack in it
+
+  TN_KERNEL_INLINE Pack* pack(int tensor) const {
+    return at_shared_address<Pack>(address + tensor * block_threads() * kPackBytes);
+  }
+  TN_KERNEL_INLINE uint32_t* gates(const Plan& plan) const {
+    return at_shared_address<uint32_t>(address + plan.tensors * block_threads() * kPackBytes -
+                                       thread_index() * (kPackBytes - 4));
+  }
+};
+
+template <class T, Epilogue E, bool kAligned, class Pass>
+class Ring {
+ public:
+  static constexpr int kReducing = -1, kApplying = 1;  // the direction of each
+
+  TN_KERNEL_INLINE Ring(const Pass& pass, const Job<Pass>& job, const Walk<T, kAligned>& walk)
+      : pass_(pass),
+        job_(job),
+        plan_(job.plan),
+        walk_(walk),
+        kept_from_(opaque(job.applies ? walk.depth() - plan_.held : INT32_MAX)) {}
+
+  // Starts on the first `ahead` stops of that direction.
+  template <int kStep>
+  TN_KERNEL_INLINE void start() const {
+    Cursor<kStep> next(plan_, walk_, 0);
+    TN_KEEP_ROLLED
+    for (int i = 0; i < plan_.ahead; ++i) fetch(next, i);
+  }
+
+  // Calls f(slot, stop) for each stop with live lanes. Follows start(), or reducing.
+  template <int kStep, class F>
+  TN_KERNEL_INLINE void for_each(F&& f) const {
+    const int lead = kStep == kApplying && job_.reduces ? plan_.held.value : plan_.ahead;
+    Cursor<kStep> here(plan_, walk_, 0), next(plan_, walk_, lead);
+    const auto visit = [&] {
+      wait_for_copies(plan_.ahead - 1);
+      const Slot slot = here.slot;
+      const Stop stop = here.advance();
+      if (stop.live) f(slot, stop);
+    };
+    // Where a step is short, the last ones are spared the fetching's instructions.
+    constexpr bool kShort = kAligned && E != Epilogue::kAny;
+    const int end = walk_.depth() + lead;
+    int i = lead;
+    TN_KEEP_ROLLED
+    for (; i < (kShort ? walk_.depth() : end); ++i) {
+      visit();
+      fetch(next, i);
+    }
+    TN_KEEP_ROLLED
+    for (; kShort && i < end; ++i) {
+      visit();
+      end_copies();
+    }
+    wait_for_copies(0);
+  }
+
+ private:
+  // Goes through the stops and their slots, from the `skipped`-th in its direction.
+  template <int kStep>
+  struct Cursor {
+    const Plan& plan;
+    Walk<T, kAligned> walk;
+    int first, last;  // the addresses of the ring's ends
+    Slot slot;
+
+    TN_KERNEL_INLINE Cursor(const Plan& plan, const Walk<T, kAligned>& start, int skipped)
+        : plan(plan),
+          walk(start),
+          first(opaque(shared_address(shared_memory()) + thread_index() * kPackBytes)),
+          last(opaque(first + (plan.held - 1) * plan.slot_bytes)) {
+      const int stop = kStep > 0 ? skipped : larger(walk.depth() - 1 - skipped, 0);
+      walk.seek(stop);
+      slot.address = first + (stop - plan.held.divide(stop) * plan.held) * plan.slot_bytes;
+    }
+
+    TN_KERNEL_INLINE Stop advance() {
+      const bool wraps = slot.address == (kStep > 0 ? last : first);
+      slot.address = wraps ? (kStep > 0 ? first : last) : slot.address + kStep * plan.slot_bytes;
+      return walk.template next<kStep>();
+    }
+  };
+
+  static TN_KERNEL_INLINE const Bits<T>* at(const void* tensor, const Stop& stop) {
+    return static_cast<const Bits<T>*>(tensor) + stop.offset;
+  }
+
+  // One batch of copies, for the i-th stop in the cursor's direction. It is empty past the last
+  // one, so that a wait can go by counting batches.
+  template <int kStep>
+  TN_KERNEL_INLINE void fetch(Cursor<kStep>& cursor, int i) const {
+    if (i < walk_.depth()) {
+      const Slot slot = cursor.slot;
+      const Stop stop = cursor.advance();
+      if (stop.live) fill(slot, stop, kStep == kApplying || i >= kept_from_);
+    }
+    end_copies();
+  }
+
+  // `applied`: the slot keeps this pack until it is applied, so nothing reads it again.
+  TN_KERNEL_INLINE void fill(const Slot& slot, const Stop& stop, bool applied) const {
+    const auto copy = [&](int index, const void* tensor) {
+      const Bits<T>* from = at(tensor, stop);
+      if (kAligned || stop.offset < job_.whole_below)
+        return start_copy(slot.pack(index), from, applied);
+      *slot.pack(index) = bits_as<Pack>(Lanes<Bits<T>, kLanes<T>>::of(
+          [&](int i) { return stop.live >> i & 1 ? from[i] : Bits<T>{}; }));
+    };
+    if constexpr (Pass::kBackward) {
+      // With running statistics, the input's gradient depends on the input only through the
+      // activation.
+      if (E != Epilogue::kNone || job_.reduces || pass_.batch_statistics) copy(0, pass_.input);
+      copy(1, pass_.grad_output);
+      if (kAdds<E> && pass_.residual) copy(2, pass_.residual);
+      if (kAdds<E> && pass_.gates) start_copy(slot.gates(plan_), Gate<T>(stop).word(pass_));
+    } else {
+      copy(0, pass_.input);
+      if (kAdds<E> && pass_.residual && applied) copy(1, pass_.residual);
+    }
+  }
+
+  const Pass& pass_;
+  const Job<Pass>& job_;
+  const Plan& plan_;
+  const Walk<T, kAligned> walk_;
+  const int kept_from_;  // the first stop of a reduction that stays until it is applied
+};
+
+}  // namespace torchnorm::cuda
