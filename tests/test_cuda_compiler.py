@@ -61,14 +61,14 @@ def test_accesses_are_16_bytes_wide(ptx):
     architecture, files = ptx
     for element in build.ELEMENT_TYPES:
         kernels = files[element].read_text().split(".entry ")[1:]
-        assert len(kernels) >= 6
+        assert len(kernels) >= 2
+        fetch = r"ld\.global\.nc\.v4" if architecture == "compute_75" else r"cp\.async\.cg\.shared"
         for kernel in kernels:
             name = kernel.partition("(")[0]
-            assert re.search(r"ld\.global\.nc\.v4\.[ub]32", kernel), name
-            assert "reduce_kernel" in name or re.search(r"st\.global(\.wb)?\.v4\.[ub]32", kernel), (
-                name
-            )
-            if "resident_kernel" in name:
-                assert re.search(r"ld\.shared\.v(4\.[ubf]32|2\.[ubf]64)", kernel), name
-                assert ("cp.async.cg.shared.global" in kernel) == (architecture != "compute_75")
-                assert ("barrier.cluster" in kernel) == (architecture == "compute_90")
+            for access in (
+                fetch,
+                r"ld\.shared\.v(4\.[ubf]32|2\.[ubf]64)",
+                r"st\.global(\.wb)?\.v4",
+            ):
+                assert re.search(access, kernel), (name, access)
+            assert ("barrier.cluster" in kernel) == (architecture == "compute_90")

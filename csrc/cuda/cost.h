@@ -38,7 +38,8 @@ inline double estimate(const Plan& plan, const Problem& problem, const Device& d
                        : run < 128                        ? 0.25
                                                           : 0;
   const double memory = (bytes * passes - smaller(bytes * rereads / 2, cached)) /
-                        (kMemoryRate * multiprocessors) * (1 + waste * (rounds > 1 || rereads > 0.2 ? 1 : 0.3));
+                        (kMemoryRate * multiprocessors) *
+                        (1 + waste * (rounds > 1 || rereads > 0.2 ? 1 : 0.3));
   const double own_tiles = grid ? rounds * sharing : std::ceil(tiles / multiprocessors);
   const double ragged = coverage.aligned ? 1 : 3;
   const double own =

@@ -7,9 +7,6 @@
 #include "cuda/plan.h"
 #include "cuda/tuning.h"
 
-#ifndef TUNE
-#define TUNE(i, v) v
-#endif
 namespace torchnorm::cuda {
 
 // As the registers allow.
@@ -98,7 +95,7 @@ class Drafter {
     if (held < 1) return {};
     plan->held = held;
     plan->ahead = smaller(held, kSlotsAhead);
-    plan->samples_first = TUNE(2, 0);
+    plan->samples_first = false;
     plan->shared = lay_out(*plan, held);
     return plan;
   }
