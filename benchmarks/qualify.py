@@ -39,7 +39,9 @@ def tests(gpu: bool, out: Path) -> Commands:
         if gpu
         else "-k 'emulated-block and not float16' tests/test_values.py"
     )
-    return {"tests": pytest(f"-n auto --maxprocesses 8 --ignore tests/test_gpu.py {chosen}")}
+    workers = "-n auto --maxprocesses 16 --dist worksteal"
+    run = pytest(f"{workers} --ignore tests/test_gpu.py {chosen}")
+    return {"tests": ["env", "OMP_NUM_THREADS=1", *run]}
 
 
 def sanitize(gpu: bool, out: Path) -> Commands:
