@@ -41,17 +41,11 @@ class Block {
   TN_KERNEL_INLINE void start_fetching() const {
     for_each_channel([&](int i) { staging_.start(i, set_of(i)); });
     end_copies();
-    TN_KEEP_ROLLED
-    for (int step = 0; step < 2; ++step) {
-      if ((step == 0) == plan_.samples_first) {
-        if constexpr (!Pass::kBackward) {
-          if (job_.reduces) sample_centres();
-        }
-      } else if (job_.reduces) {
-        ring_.template start<Packs::kReducing>();
-      } else {
-        ring_.template start<Packs::kApplying>();
-      }
+    if (job_.reduces) {
+      ring_.template start<Packs::kReducing>();
+      if constexpr (!Pass::kBackward) sample_centres();
+    } else {
+      ring_.template start<Packs::kApplying>();
     }
     wait_for_copies(plan_.ahead);
     for_each_channel([&](int i) {

@@ -119,7 +119,7 @@ TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global, bool) {
 
 TN_KERNEL_INLINE void start_copy(uint32_t* shared, const uint32_t* global) { *shared = *global; }
 TN_KERNEL_INLINE void end_copies() {}
-TN_KERNEL_INLINE void wait_for_copies(int) {}
+TN_KERNEL_INLINE void wait_for_copies(int) { asm volatile("" ::: "memory"); }
 
 #endif
 

@@ -95,7 +95,6 @@ class Drafter {
     if (held < 1) return {};
     plan->held = held;
     plan->ahead = smaller(held, kSlotsAhead);
-    plan->samples_first = false;
     plan->shared = lay_out(*plan, held);
     return plan;
   }

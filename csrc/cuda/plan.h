@@ -73,7 +73,6 @@ struct Plan {
   int ahead, tensors, slot_bytes;
   // The parts of a slab each merge a share of its sets and pass them on. Else each merges them all.
   bool relayed;
-  bool samples_first;  // the centres are found before the first packs are asked for
   SharedLayout shared;
 };
 
