@@ -38,7 +38,7 @@ def normalise(
         and type(channel_dim) is int
         and _is_usual(input, weight, bias, residual, running, eps, groups)
     ):
-        curve = _activations.NONE if activation is None else _activations.parse(activation)
+        curve = _activations.parse(activation)
         options = tuple.__new__(Options, (1, groups, *curve, eps, batch_statistics))
         try:
             return _autograd.normalise(

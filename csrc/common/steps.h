@@ -31,7 +31,7 @@ using EpilogueTag = std::integral_constant<Epilogue, E>;
 
 // Whether there may be a residual, and so gates.
 template <Epilogue E>
-inline constexpr bool kAdds = E > Epilogue::kNone&& E <= Epilogue::kAny;
+inline constexpr bool kAdds = E == Epilogue::kAddRelu || E == Epilogue::kAny;
 
 // The forward statistics depend on the mask alone.
 template <Epilogue E, class Pass>

@@ -34,8 +34,8 @@ void transpose_square(V (&rows)[kCount]) {
   }
 }
 
-// Of a `height` x `width` corner of a matrix. Sides are at least a vector; the last square along
-// each overlaps the one before.
+// Of a `height` x `width` corner of a matrix. The last square along each side overlaps the one
+// before.
 template <class T>
 [[gnu::flatten]] void transpose_tile(const T* from, int64_t from_pitch, T* to, int64_t to_pitch,
                                      int64_t height, int64_t width) {

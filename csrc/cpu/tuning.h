@@ -35,7 +35,7 @@ inline constexpr int64_t kMaxColumns = 4096;
 // 256 bytes that stay in L3 were 10% and 15% slower than whole rows.
 inline constexpr int64_t kMinSlabRowBytes = 1024;
 
-// Worth 6%. Between 1 KB and 8 KB the distance makes no difference.
+// Between 1 KB and 8 KB the distance makes no difference.
 inline constexpr int64_t kPrefetchBytes = 2048;
 
 // A pass whose tensors add up to this writes past the caches. Alone a layer gains from that
