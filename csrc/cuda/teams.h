@@ -27,15 +27,17 @@ TN_KERNEL_INLINE Moments from_lane(const Moments& moments, int distance) {
 template <int kBatch = 1, class Term, class Done>
 TN_KERNEL_INLINE void merge_in_teams(int results, int terms, Term&& term, Done&& done) {
   using Value = decltype(term(0, 0));
-  const int room = larger(bit_width(block_threads()) - 1 - bit_width(larger(results, 1) - 1), 0);
-  const int log_team = smaller(bit_width(smaller(terms, kWarp) - 1), room);
-  const int team = 1 << log_team, member = thread_index() & (team - 1);
+  // Opaque, or what follows from them is worked out once and held in registers through every tile.
+  const int thread = opaque(thread_index()), threads = opaque(block_threads());
+  const int room = larger(bit_width(threads) - 1 - bit_width(larger(results, 1) - 1), 0);
+  const int log_team = smaller(bit_width(smaller(opaque(terms), kWarp) - 1), room);
+  const int team = 1 << log_team, member = thread & (team - 1);
 
   // Warps with no result leave the arithmetic units to those that have one.
   TN_KEEP_ROLLED
-  for (int first = thread_index() / kWarp * kWarp >> log_team; first < results;
-       first += block_threads() >> log_team) {
-    const int result = first + (thread_index() % kWarp >> log_team);
+  for (int first = thread / kWarp * kWarp >> log_team; first < results;
+       first += threads >> log_team) {
+    const int result = first + (thread % kWarp >> log_team);
     Value merged{};
     TN_KEEP_ROLLED
     for (int i = member; i < terms && result < results; i += kBatch * team) {
