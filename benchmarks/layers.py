@@ -41,7 +41,7 @@ def measure(case: Case, device: torch.device, arguments: argparse.Namespace) -> 
         "floor_bytes": case.floor_bytes,
     }
     row["seconds"] = timing.race(contenders, device, arguments.seconds)
-    if arguments.graph:
+    if arguments.graph and not case.masked:  # a graph cannot hold torch's indexing by a mask
         torch.cuda.empty_cache()  # of the last case's graphs
         calls = len(work.inputs)
         graphs = {name: timing.captured(step, calls) for name, step in contenders.items()}
