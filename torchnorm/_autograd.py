@@ -1,6 +1,6 @@
 """The kernels as a differentiable function."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,23 +42,15 @@ def save(
     ctx.call = options, ranks, rectified
 
 
-def backward(
-    ctx: Any, grad: Tensor, kernel: Callable[..., Gradients] | None = _kernels.backward
-) -> Gradients:
-    """The gradients of the input, weight, bias and residual, and None for Normalise's last
-    argument. `kernel` is like _kernels.backward, or None for the reference."""
+def backward_by_kernel(ctx: Any, grad: Tensor, kernel: Callable[..., Gradients]) -> Gradients:
+    """The gradients of the input, weight, bias and residual. `kernel` is like _kernels.backward,
+    and is passed over if they are to be differentiated or batched."""
+    if torch.is_grad_enabled() or is_transforming() or is_legacy_batchedtensor(grad):
+        return _backward_by_reference(ctx, grad)
+
     *operands, statistics, gates = ctx.saved_tensors
     options, ranks, rectified = ctx.call
     arguments = (operands, options, grad, statistics, gates, rectified)
-    if (
-        kernel is None
-        or (type(grad) is not Tensor and kernel is _kernels.backward)
-        or torch.is_grad_enabled()
-        or is_transforming()
-        or is_legacy_batchedtensor(grad)
-    ):
-        return *_differentiable_backward(*arguments, ctx.needs_input_grad[:4], ranks), None
-
     x, weight, bias, residual = ctx.needs_input_grad[:4]
     # With nothing between the sum and the output, the residual's gradient is the output's.
     passes_through = (
@@ -77,21 +69,14 @@ def backward(
             else local
         )
         results = (shared[0], local[1], local[2], shared[3])
-    return results[0], results[1], results[2], grad if passes_through else results[3], None
+    return results[0], results[1], results[2], grad if passes_through else results[3]
 
 
-def _differentiable_backward(
-    operands: Any,
-    options: Options,
-    grad: Tensor,
-    statistics: Tensor,
-    gates: Tensor | None,
-    rectified: bool,
-    needs: Sequence[bool],
-    ranks: Ranks | None,
-) -> Gradients:
+def _backward_by_reference(ctx: Any, grad: Tensor) -> Gradients:
     """By running the reference again and differentiating it."""
-    x, weight, bias, residual, mask = operands
+    x, weight, bias, residual, mask, statistics, gates = ctx.saved_tensors
+    options, ranks, rectified = ctx.call
+    needs = ctx.needs_input_grad[:4]
     if rectified:
         grad, residual = torch.ops.aten.threshold_backward(grad, residual, 0), None
         options = options._replace(activation=_activations.IDENTITY)
@@ -138,7 +123,11 @@ class Normalise(torch.autograd.Function):
         save(ctx, operands, options, ranks, statistics, gates)
         return output
 
-    backward = staticmethod(backward)  # type: ignore[assignment]
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+        if type(grad) is not Tensor:
+            return *_backward_by_reference(ctx, grad), None
+        return *backward_by_kernel(ctx, grad, _kernels.backward), None
 
 
 class NormaliseWithoutKernels(torch.autograd.Function):
@@ -154,14 +143,14 @@ class NormaliseWithoutKernels(torch.autograd.Function):
         return _reference.normalise(operands, options, running, ranks, statistics)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return *backward(ctx, grad, None), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
+        return *_backward_by_reference(ctx, grad), None, None, None, None
 
 
 # Function.apply only adds the handling of torch.func, whose calls never come here.
 _apply = super(torch.autograd.Function, Normalise).apply  # type: ignore[misc]
 # Nor does the node need to find out, on every call, which method to run.
-Normalise._backward_cls.apply = backward  # type: ignore[attr-defined]
+Normalise._backward_cls.apply = Normalise.backward  # type: ignore[attr-defined]
 
 
 def normalise(

@@ -141,7 +141,7 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _autograd.backward(ctx, grad, _backward_operator)
+    gradients = _autograd.backward_by_kernel(ctx, grad, _backward_operator)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
