@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Case:
     residual: bool = False
     masked: bool = False
     foreign_grad: bool = False  # the gradient comes in the other layout
+    functional: bool = False  # both sides call functions, not layers
 
     @property
     def nbytes(self) -> int:
@@ -55,7 +57,8 @@ class Case:
             + ["mask"] * self.masked
         )
         name = " + ".join(["GroupNorm" if self.groups else "BatchNorm", *map(str, extras)])
-        return f"{name}, {self.mode}" + ", foreign gradient" * self.foreign_grad
+        notes = ["foreign gradient"] * self.foreign_grad + ["functional"] * self.functional
+        return ", ".join([name, self.mode, *notes])
 
     def __str__(self) -> str:
         groups = f" /{self.groups}" if self.groups else ""
@@ -109,10 +112,26 @@ class Workload:
         layer = getattr(package, f"BatchNorm{rank}d")(channels, device=self.device, dtype=dtype)
         return layer.train(MODES[case.mode][0]).requires_grad_(case.mode != "frozen")
 
+    def _interface(self, layer: Any, functions: Any) -> Callable[..., Tensor]:
+        if not self.case.functional:
+            return layer
+        affine = {"weight": layer.weight, "bias": layer.bias}
+        if self.case.groups:
+            return partial(functions.group_norm, num_groups=self.case.groups, **affine)
+        running = {"running_mean": layer.running_mean, "running_var": layer.running_var}
+        return partial(functions.batch_norm, **running, **affine, training=layer.training)
+
     def ours(self, wrap: Callable[[Forward], Forward] = lambda f: f) -> Step:
-        layer, activation = self._layer(torchnorm), self.case.activation
-        residual, mask, channel_dim = self.residual, self.mask, self.channel_dim
-        return self._step(layer, wrap(lambda x: layer(x, activation, residual, mask, channel_dim)))
+        layer = self._layer(torchnorm)
+        norm = self._interface(layer, torchnorm.functional)
+        keywords = {
+            "activation": self.case.activation,
+            "residual": self.residual,
+            "mask": self.mask,
+            "channel_dim": None if self.channel_dim == 1 else self.channel_dim,
+        }
+        given = {name: value for name, value in keywords.items() if value is not None}
+        return self._step(layer, wrap(lambda x: norm(x, **given)))
 
     def torchs(self, wrap: Callable[[Forward], Forward] = lambda f: f, exact: bool = False) -> Step:
         """As a careful user writes it, in place where allowed. `exact` computes in float64."""
@@ -123,16 +142,16 @@ class Workload:
             self.mask,
             self.channel_dim,
         )
-        activation = getattr(F, name) if name else None
+        norm, activation = self._interface(layer, F), getattr(F, name) if name else None
         options = {"inplace": True} if name in ("relu", "leaky_relu") else {}
 
         def forward(x: Tensor) -> Tensor:
             x = x.double() if exact else x
             if mask is not None:
                 rows = x.movedim(axis, -1)
-                z = torch.zeros_like(rows).index_put_((mask,), layer(rows[mask])).movedim(-1, axis)
+                z = torch.zeros_like(rows).index_put_((mask,), norm(rows[mask])).movedim(-1, axis)
             else:
-                z = layer(x) if axis == 1 else layer(x.movedim(-1, 1)).movedim(1, -1)
+                z = norm(x) if axis == 1 else norm(x.movedim(-1, 1)).movedim(1, -1)
             if residual is not None:
                 z += residual
             if exact and name and x.requires_grad:

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -92,11 +92,16 @@ def corners(choices: Choices) -> Iterator[Case]:
 
 
 def options(choices: Choices) -> Iterator[Case]:
-    """Each activation, masks, channel_dim, eval, frozen layers, a gradient in another layout."""
+    """Each activation, masks, channel_dim, eval, frozen layers, functions, a foreign gradient."""
     shapes = [(16, 96, 28, 28), (16, 480, 7, 7)]
     for activation in ("leaky_relu", "relu6", "silu", "gelu", "hardswish", "sigmoid"):
         yield from _forms(shapes[:1], choices, activation=activation)
-    for fields in ({"mode": "eval"}, {"mode": "frozen"}, {"foreign_grad": True}):
+    for fields in (
+        {"mode": "eval"},
+        {"mode": "frozen"},
+        {"foreign_grad": True},
+        {"functional": True},
+    ):
         yield from _forms(shapes, choices, **fields)
     yield from _forms(shapes, replace(choices, dtypes=[torch.float16, torch.float64]))
     for dtype in choices.dtypes:
@@ -105,21 +110,44 @@ def options(choices: Choices) -> Iterator[Case]:
         yield Case((16, 256, 375), dtype, masked=True)
 
 
-def fresh(choices: Choices) -> Iterator[Case]:
-    """Random shapes of 100 to 2e7 elements and 1 to 20,000 channels, from --seed."""
-    generator = random.Random(choices.seed)
-
+def _random_shapes(generator: random.Random) -> Iterator[tuple[int, ...]]:
     def between(low: float, high: float) -> int:
         return round(math.exp(generator.uniform(math.log(low), math.log(high))))
 
-    shapes: list[tuple[int, ...]] = []
-    while len(shapes) < 24:
+    while True:
         rank = generator.choice([2, 3, 4, 4, 4, 5])
         sides = [between(1, {3: 4000, 4: 200, 5: 48}[rank]) for _ in range(rank - 2)]
         shape = (between(2, 1e6) if rank == 2 else between(1, 256), between(1, 20_000), *sides)
         if 100 <= math.prod(shape) <= 2e7 and math.prod(shape) > shape[1]:
-            shapes.append(shape)
-    yield from _forms(shapes, choices)
+            yield shape
+
+
+def fresh(choices: Choices) -> Iterator[Case]:
+    """Random shapes of 100 to 2e7 elements and 1 to 20,000 channels, from --seed."""
+    yield from _forms(islice(_random_shapes(random.Random(choices.seed)), 24), choices)
+
+
+def mixed(choices: Choices) -> Iterator[Case]:
+    """Such shapes, each with a random layer, interface, mode and options."""
+    generator = random.Random(choices.seed)
+    pick = generator.choice
+    for n, channels, *sides in islice(_random_shapes(generator), 160):
+        groups = pick([0, min(pick([1, 2, 8, 32, channels]), channels)])
+        channels -= channels % max(groups, 1)
+        if groups == channels and math.prod(sides) == 1:  # a group of one value
+            groups = 0
+        mode = pick(["train", "train", "forward"] + ["frozen", "eval"] * (not groups))
+        yield Case(
+            (n, channels, *sides),
+            pick(choices.dtypes),
+            pick(["contiguous", "channels_last"][: 1 + (len(sides) > 1)]),
+            mode,
+            groups,
+            activation=pick([None, None, "relu", "silu"]),
+            residual=generator.random() < 0.2,
+            foreign_grad=len(sides) > 1 and MODES[mode][1] and generator.random() < 0.3,
+            functional=generator.random() < 0.3,
+        )
 
 
 def growth(choices: Choices) -> Iterator[Case]:
@@ -129,5 +157,5 @@ def growth(choices: Choices) -> Iterator[Case]:
 
 SUITES: dict[str, Callable[[Choices], Iterator[Case]]] = {
     suite.__name__: suite
-    for suite in (resnet, fused, networks, group, corners, options, fresh, growth)
+    for suite in (resnet, fused, networks, group, corners, options, fresh, mixed, growth)
 }
