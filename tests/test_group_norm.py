@@ -56,6 +56,8 @@ def test_sets_with_few_positions(device, dtype, set_threads):
         ((9, 2400), 2, False),
         ((70, 30, 3, 3), 5, False),
         ((8, 12, 5), 12, False),
+        ((2, 90, 3, 3), 2, False),
+        ((5, 20, 5, 5), 4, False),
         ((40, 57, 2, 3), 3, True),
     ]:
         x = random(shape, device, dtype, last)
@@ -63,6 +65,18 @@ def test_sets_with_few_positions(device, dtype, set_threads):
         check(x, groups=groups)
         check(x, groups=groups, activation="relu", residual=torch.randn_like(x), bias=False)
         check(x, groups=groups, activation="silu", weight=False)
+
+
+@only_on(*CPU)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [16, 17, 25, 31])
+def test_short_planes_in_few_rows(device, dtype, length, set_threads):
+    set_threads(3)
+    x = random((3, 330, length), device, dtype)
+    for call in ({}, {"groups": 10}):
+        assert torchnorm.tuning.plan(x, **call).strategy == "runs"
+        check(x, **call)
+        check(x, **call, activation="relu", residual=torch.randn_like(x))
 
 
 @only_on(*CPU)

@@ -19,7 +19,8 @@ struct Matrix {
     if (tile.channels == pass.shape.channels && !pass.mask) {
       fold = kWidth / std::gcd(row, kWidth);
       fold *= ceil_div(4 * kWidth, fold * row);
-      if (fold * row > kMaxColumns / 2 || tile.rows < 8 * fold) fold = 1;
+      const bool pays = tile.rows >= kRowsPerFoldedVector * (fold * row / kWidth);
+      if (!pays || fold * row > kMaxColumns / 2) fold = 1;
     }
     stride = fold * pass.shape.row_length();
     width = fold * row;
@@ -40,6 +41,9 @@ class Columns {
   using V = Vector<T>;
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kBand = 4;  // lines that are summed in registers
+  // How many of the coefficients, from the first, common/steps.h reads.
+  static constexpr int kReadToReduce = Pass::kBackward && E != Epilogue::kNone ? 4 : 2;
+  static constexpr int kReadToApply = Pass::kBackward ? 6 : 4;
 
  public:
   // Adds to each channel's `sums`. `pass` is a copy, so the compiler knows that no store changes
@@ -48,7 +52,7 @@ class Columns {
                                                    const Table<A> by_channel,
                                                    const Sums<double*> sums) {
     const Matrix<T> matrix(pass, tile);
-    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel);
+    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, kReadToReduce);
     const Sums<double*> totals =
         matrix.width == tile.channels ? sums : zeroed_sums(totals_, matrix.width);
     const int64_t vectors = matrix.vectors();
@@ -93,26 +97,24 @@ class Columns {
     flush();
 
     if (matrix.width == tile.channels) return;
-    for (int64_t column = 0; column < matrix.width;) {
-      for (int64_t i = 0; i < tile.channels; ++i) {
-        Sums<double> run{};
-        for (const int64_t end = column + pass.shape.inner; column < end; ++column) {
-          run = merge(run, {totals.first[column], totals.second[column]});
-        }
-        sums.first[i] += run.first;
-        sums.second[i] += run.second;
-      }
+    for (int64_t j = 0; j < matrix.width; j += tile.channels * pass.shape.inner) {
+      sum_runs<double>({totals.first + j, totals.second + j}, tile.channels, pass.shape.inner,
+                       [&](int64_t i, const Sums<double>& run) {
+                         sums.first[i] += run.first;
+                         sums.second[i] += run.second;
+                       });
     }
   }
 
   [[gnu::flatten, gnu::noinline]] void apply_tile(const Pass pass, const Plan& plan,
                                                   const Tile tile, const Table<A> by_channel) {
     const Matrix<T> matrix(pass, tile);
-    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel);
+    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, kReadToApply);
     // Lines that follow each other make one stretch, in which a vector may end one and start the
     // next.
     const bool joined = matrix.width == matrix.stride && !pass.mask;
-    if (joined) table.repeat(matrix.width, kWidth - 1);
+    for (int i = 0; joined && i < kReadToApply; ++i)
+      repeat(table.array(i), matrix.width, kWidth - 1);
     const bool streams = plan.streams && outputs_aligned<T>(pass);
     const int64_t position = tile.first_position(pass.shape);
     const int64_t ahead = matrix.ahead();
@@ -164,20 +166,16 @@ class Columns {
   }
 
   Table<A> by_column(const Shape& shape, const Tile& tile, const Matrix<T>& matrix,
-                     const Table<A>& by_channel) {
+                     const Table<A>& by_channel, int arrays) {
     if (matrix.width == tile.channels) return by_channel;
     const Table<A> table = Table<A>::in(table_, matrix.width);
     const int64_t row = tile.channels * shape.inner;
-    for (int array = 0; array < Table<A>::kArrays; ++array) {
-      A* to = table.array(array);
-      // What a vector writes past its channel's run, the next channel's overwrites.
-      for (int64_t i = 0; i < tile.channels; ++i) {
-        const V value = splat<V>(by_channel.array(array)[i]);
-        for (int64_t j = 0; j < shape.inner; j += kWidth)
-          memcpy(to + i * shape.inner + j, &value, sizeof(V));
-      }
+    for (int array = 0; array < arrays; ++array) {
+      const A* from = by_channel.array(array);
+      write_runs(table.array(array), tile.channels, shape.inner,
+                 [&](int64_t i) { return from[i]; });
+      repeat(table.array(array), row, matrix.width - row);
     }
-    table.repeat(row, matrix.width - row);
     return table;
   }
 

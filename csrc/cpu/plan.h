@@ -40,12 +40,15 @@ inline Plan make_plan(const Call& call, int tensors_read, int64_t max_threads) {
   Plan plan;
   const int64_t work = bytes + shape.samples * shape.channels * kBytesPerChannel;
   plan.threads = larger(smaller(max_threads, work / kBytesPerThread), 1);
-  plan.runs = shape.inner >= kMinRunLength || (call.mask && shape.inner > 1);
+  const int64_t shortest = shape.outer <= kMaxFewRows ? kMinRunLengthInFewRows : kMinRunLength;
+  plan.runs = shape.inner >= shortest || (call.mask && shape.inner > 1);
   plan.streams = bytes * (tensors_read + 1) >= kStreamingBytes;
 
   const bool few_rows = shape.outer <= kMaxShortRows && shape.group >= kMinShortRun;
-  plan.short_sets = !call.mask && shape.samples >= kMinShortSamples &&
-                    shape.positions() < kMinRunLength && (shape.outer == 1 || few_rows);
+  const bool table_pays = shape.samples >= larger(shape.outer, 2) &&
+                          (!plan.runs || shape.channels <= kMaxShortChannelsInRuns);
+  plan.short_sets = !call.mask && table_pays && shape.positions() < kMinRunLength &&
+                    (shape.outer == 1 || few_rows);
 
   int64_t slab_channels;
   if (plan.runs) {

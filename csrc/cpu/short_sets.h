@@ -20,64 +20,65 @@ class ShortSets {
   static constexpr int kBatch = 64;  // sets whose own arithmetic is vectorised together
 
  public:
+  // The weight and the bias are as channels.h wants them.
   explicit ShortSets(const Pass& pass)
       : pass_(pass),
         groups_(pass.shape.channels / pass.shape.group),
         run_(pass.shape.group * pass.shape.inner),
         vectors_(ceil_div(run_, kWidth)),
         ahead_(round_up(kBatch, pass.shape.outer > 1 ? groups_ : 1) * pass.shape.outer * run_),
-        affine_(groups_ * vectors_) {
+        columns_(groups_ * vectors_),
+        affine_(new V[2 * (columns_ + 1)]) {
     std::fill_n(ones_, kBatch, 1.0);
-    for (int64_t channel = 0; channel < pass.shape.channels; ++channel) {
-      const A weight = pass.weight.load(channel, 1), bias = pass.bias.load(channel);
-      for_each_column(channel, [&](int64_t vector, int lane) {
-        affine_[vector].weight[lane] = weight;
-        affine_[vector].bias[lane] = bias;
-      });
-    }
+    fill(weights(), pass.weight);
+    fill(biases(), pass.bias);
   }
 
   // One thread's sets. Adds each channel's Total to `parameters`, if there are any.
   void run(int64_t begin, int64_t end, Total* parameters) const {
     Scratch<V> coefficients;
     Scratch<double> sums;
-    std::vector<Sums<V>> columns(Pass::kBackward ? affine_.size() : 0);
+    std::vector<V> memory(Pass::kBackward ? 2 * columns_ : 0);
+    const Sums<V*> columns{memory.data(), memory.data() + memory.size() / 2};
     const Table<A> table = Table<A>::in(coefficients, kBatch);
     const int64_t sets_per_sum = groups_ * larger(kSumDepth / pass_.shape.outer, 1);
     for (int64_t opened = begin; opened < end; opened += sets_per_sum) {
       const int64_t closed = smaller(opened + sets_per_sum, end);
       for (int64_t first = opened; first < closed; first += kBatch)
-        run_batch(first, smaller(kBatch, closed - first), table, sums, columns.data());
+        run_batch(first, smaller(kBatch, closed - first), table, sums, columns);
       if constexpr (Pass::kBackward) {
         if (parameters) hand_in(columns, parameters);
+        if (closed < end) std::ranges::fill(memory, V{});
       }
     }
   }
 
  private:
-  struct Affine {
-    V weight{}, bias{};
-  };
+  V* weights() const { return affine_.get(); }
+  V* biases() const { return affine_.get() + columns_ + 1; }
 
   // A set's run is padded to whole vectors.
-  template <class F>
-  void for_each_column(int64_t channel, F&& f) const {
-    const Shape& shape = pass_.shape;
-    const int64_t group = channel / shape.group;
-    const uint64_t first =
-        group * vectors_ * kWidth + (channel - group * shape.group) * shape.inner;
-    for (uint64_t i = first; i < first + shape.inner; ++i) f(i / kWidth, i % kWidth);
+  A* of_group(V* columns, int64_t group) const {
+    return reinterpret_cast<A*>(columns + group * vectors_);
   }
 
-  void hand_in(std::vector<Sums<V>>& columns, Total* parameters) const {
-    for (int64_t channel = 0; channel < pass_.shape.channels; ++channel) {
-      Total total = parameters[channel];
-      for_each_column(channel, [&](int64_t vector, int lane) {
-        total = merge(total, {columns[vector].first[lane], columns[vector].second[lane]});
-      });
-      parameters[channel] = total;
+  void fill(V* columns, const PerChannel& vector) const {
+    const Shape& shape = pass_.shape;
+    for (int64_t group = 0; group < groups_; ++group) {
+      const double* from = static_cast<const double*>(vector.data) + group * shape.group;
+      columns[(group + 1) * vectors_ - 1] = V{};
+      write_runs(of_group(columns, group), shape.group, shape.inner,
+                 [&](int64_t i) { return static_cast<A>(from[i]); });
     }
-    std::ranges::fill(columns, Sums<V>{});
+  }
+
+  void hand_in(const Sums<V*> columns, Total* parameters) const {
+    const Shape& shape = pass_.shape;
+    for (int64_t group = 0; group < groups_; ++group, parameters += shape.group) {
+      sum_runs<A>({of_group(columns.first, group), of_group(columns.second, group)}, shape.group,
+                  shape.inner,
+                  [&](int64_t i, const Total& run) { parameters[i] = merge(parameters[i], run); });
+    }
   }
 
   // The pass over `count` sets from `first` on, as BatchNorm's over so many channels.
@@ -92,7 +93,7 @@ class ShortSets {
   }
 
   void run_batch(int64_t first, int64_t count, const Table<A>& table, Scratch<double>& scratch,
-                 Sums<V>* columns) const {
+                 const Sums<V*> columns) const {
     const Pass plain = as_channels(first, count);
     const Tile tile{0, 0, count, 0, plain.shape.outer, 0, run_};
     Total totals[kBatch];
@@ -136,12 +137,12 @@ class ShortSets {
   void walk(const Pass& pass, const Coefficients<V>& set, int64_t group, int64_t offset,
             F&& f) const {
     const Stretch stretch{offset, offset + run_, ahead_, false, kPrefetchBytes / sizeof(T)};
-    const Affine* affine = affine_.data();
+    const V *weight = weights(), *bias = biases();
     int64_t vector = group * vectors_;
     for_each_vector<T>(stretch.begin, stretch.end, [&](int64_t j, auto whole, int count) {
       Coefficients<V> c = set;
-      c.scale = set.scale * affine[vector].weight;
-      c.shift = mad(set.shift, affine[vector].weight, affine[vector].bias);
+      c.scale = set.scale * weight[vector];
+      c.shift = mad(set.shift, weight[vector], bias[vector]);
       f(Access<T, E, Pass, decltype(whole)::value>{pass, stretch, j, count, 0}, c, vector++);
     });
   }
@@ -159,8 +160,8 @@ class ShortSets {
   // Going backward, a set's sums are weighted, and the columns' are not.
   [[gnu::flatten, gnu::noinline]] void reduce_sets(const Pass pass, int64_t first, int64_t count,
                                                    const Table<A> table, const Sums<double*> sums,
-                                                   Sums<V>* columns) const {
-    const Affine* affine = affine_.data();
+                                                   const Sums<V*> columns) const {
+    const V* weight = weights();
     for_each_set(first, count, [&](int64_t i, int64_t group, int64_t offset) {
       const Coefficients<V> set = table.template spread<V>(i);
       Sums<double> total{};
@@ -178,10 +179,10 @@ class ShortSets {
             Sums<V> own{};
             reduce<E>(pass, at, c, own);
             own.second = mad(own.first, set.shift, own.second);  // as Backward::settle does
-            columns[vector] = merge(columns[vector], own);
-            const V weight = affine[vector].weight;
-            pending = {mad(own.first, weight, pending.first),
-                       mad(own.second, weight, pending.second)};
+            columns.first[vector] += own.first;
+            columns.second[vector] += own.second;
+            pending = {mad(own.first, weight[vector], pending.first),
+                       mad(own.second, weight[vector], pending.second)};
           } else {
             reduce<E>(pass, at, c, pending);
           }
@@ -208,8 +209,9 @@ class ShortSets {
 
   const Pass& pass_;
   const int64_t groups_, run_, vectors_;
-  const int64_t ahead_;         // to the next batch, which comes in while this one goes out
-  std::vector<Affine> affine_;  // [group][vector]
+  const int64_t ahead_;    // to the next batch, which comes in while this one goes out
+  const int64_t columns_;  // in vectors, as [group][vector]
+  const std::unique_ptr<V[]> affine_;
   double ones_[kBatch], zeros_[kBatch] = {};
 };
 

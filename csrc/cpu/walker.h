@@ -67,14 +67,6 @@ struct Table {
     return gather<V>([&](const A* array) { return splat<V>(array[i]); });
   }
 
-  // Adds `count` entries after the first `period`, which start over.
-  void repeat(int64_t period, int64_t count) const {
-    for (int64_t done = period; done < period + count; done *= 2) {
-      for (int i = 0; i < kArrays; ++i)
-        std::copy_n(array(i), smaller(done, period + count - done), array(i) + done);
-    }
-  }
-
   void set(int64_t i, const Coefficients<A>& c) const {
     centre(i) = c.centre;
     unit(i) = c.unit;
@@ -84,6 +76,48 @@ struct Table {
     array(5)[i] = c.offset;
   }
 };
+
+// Writes `length` copies of each of `count` values, and up to a vector past the last.
+template <class A, class F>
+void write_runs(A* to, int64_t count, int64_t length, F&& value) {
+  if (length == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = value(i);
+    return;
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    const Vector<A> copies = splat<Vector<A>>(value(i));
+    for (int64_t j = 0; j < length; j += kLanes<A>)
+      memcpy(to + i * length + j, &copies, sizeof(copies));
+  }
+}
+
+// Adds `count` values after the first `period`, which start over, and up to a vector more.
+template <class A>
+void repeat(A* values, int64_t period, int64_t count) {
+  for (int64_t done = period; done < period + count; done *= 2) {
+    const int64_t more = smaller(done, period + count - done);
+    for (int64_t i = 0; i < more; i += kLanes<A>) {
+      const auto copied = load_whole<Vector<A>>(values + i);
+      memcpy(values + done + i, &copied, sizeof(copied));
+    }
+  }
+}
+
+// Calls add(i, sums) for each of `count` runs of `length` columns.
+template <class S, class F>
+void sum_runs(const Sums<S*> columns, int64_t count, int64_t length, F&& add) {
+  if (length == 1) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < count; ++i) add(i, Sums<double>{columns.first[i], columns.second[i]});
+    return;
+  }
+  for (int64_t i = 0, j = 0; i < count; ++i) {
+    Sums<double> run{};
+    for (const int64_t end = j + length; j < end; ++j)
+      run = merge(run, {columns.first[j], columns.second[j]});
+    add(i, run);
+  }
+}
 
 // An array for each of the two sums, with room to write a vector at any index in use.
 inline Sums<double*> zeroed_sums(Scratch<double>& scratch, int64_t size) {
