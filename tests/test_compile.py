@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import torchnorm
@@ -83,6 +85,22 @@ def test_inductor_runs_our_kernels(checkpointing):
     with torch.profiler.profile() as profile:
         train(torch.compile(model, fullgraph=True), model, SHAPES[:1], last=True)
     assert sum(event.name == "torchnorm::backward_into" for event in profile.events()) == 4
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_autograd_is_traced_out_of_the_graph(mode):
+    called = []
+
+    def record(graph, _):
+        called.extend(str(node.target) for node in graph.graph.nodes)
+        return make_boxed_func(graph)
+
+    with mode():
+        layer = torch.compile(torchnorm.BatchNorm(4), backend=aot_autograd(fw_compiler=record))
+        layer(torch.randn(3, 4, 5))
+    assert [name for name in called if "torchnorm.normalise" in name] == [
+        "torchnorm.normalise_forward.default"
+    ]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -71,7 +71,15 @@ def arguments(operator, device, activation="relu", **changes):
 
 @only_on("best", pytest.param("gpu-default", marks=needs_gpu))
 @pytest.mark.parametrize(
-    "name", ["forward_into", "backward_into", "measure", "normalise_backward", "track"]
+    "name",
+    [
+        "forward_into",
+        "backward_into",
+        "measure",
+        "normalise_forward",
+        "normalise_backward",
+        "track",
+    ],
 )
 def test_opcheck(device, name):
     operator = getattr(ops, name)

@@ -28,6 +28,10 @@ _CALL = (
     "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? mask, int channel_dim, "
     "int groups, int activation, float negative_slope, float eps, bool batch_statistics"
 )
+_FORWARD = (
+    f"({_CALL}, Tensor? running_mean, Tensor? running_var, Tensor? gathered, "
+    "str group_name, int group_size) -> (Tensor, Tensor)"
+)
 _OPERANDS, _OPTIONS = slice(0, 5), slice(5, 11)
 
 
@@ -43,6 +47,7 @@ def _define(
 
     for device in ("CPU", "CUDA"):
         _library.impl(name, implementation, device)
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"torchnorm::{name}", fake, lib=_library)
 
 
@@ -55,7 +60,7 @@ def _measure(x: Tensor, mask: Tensor | None, channel_dim: int, fill: bool = True
     return _kernels.measure(x, mask, channel_dim, fill)
 
 
-def _normalise(*arguments: Any, fill: bool = True) -> tuple[Tensor, Tensor]:
+def _normalise_forward(*arguments: Any, fill: bool = True) -> tuple[Tensor, Tensor]:
     operands, options = _dense(arguments[_OPERANDS]), Options(*arguments[_OPTIONS])
     mean, variance, gathered = arguments[_OPTIONS.stop : -2]
     running = UNTRACKED if options.batch_statistics else Running(mean, variance, None, 0.0)
@@ -87,11 +92,7 @@ def _require_one_device(*arguments: Any) -> None:
 
 
 _define("measure(Tensor input, Tensor? mask, int channel_dim) -> Tensor", _measure)
-_define(
-    f"normalise({_CALL}, Tensor? running_mean, Tensor? running_var, Tensor? gathered, "
-    "str group_name, int group_size) -> (Tensor, Tensor)",
-    _normalise,
-)
+_define(f"normalise_forward{_FORWARD}", _normalise_forward)
 _define(
     f"normalise_backward({_CALL}, Tensor grad_output, Tensor statistics, "
     "bool[5] needs, Tensor? totals, bool rectified=False) "
@@ -128,25 +129,29 @@ def _backward_operator(
     return [result if needed else None for result, needed in zip(results, needs, strict=True)]
 
 
-def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    operands, options, ranks = inputs[_OPERANDS], Options(*inputs[_OPTIONS]), Ranks(*inputs[-2:])
-    y, statistics = output
-    ctx.mark_non_differentiable(statistics)
-    rectified = operands[3] is not None and options.activation == _activations.CODES["relu"]
-    if rectified:
-        operands = (*operands[:3], y, operands[4])
-    _autograd.save(
-        ctx, operands, options, ranks if ranks.size > 1 else None, statistics, None, rectified
-    )
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        y, statistics = torch.ops.torchnorm.normalise_forward(*arguments)
+        ctx.mark_non_differentiable(statistics)
+        operands, options = arguments[_OPERANDS], Options(*arguments[_OPTIONS])
+        rectified = operands[3] is not None and options.activation == _activations.CODES["relu"]
+        if rectified:
+            operands = (*operands[:3], y, operands[4])
+        ranks = Ranks(*arguments[-2:]) if arguments[-1] > 1 else None
+        _autograd.save(ctx, operands, options, ranks, statistics, None, rectified)
+        return y, statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> Gradients:  # type: ignore[override]
+        gradients = _autograd.backward_by_kernel(ctx, grad, _backward_operator)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _autograd.backward_by_kernel(ctx, grad, _backward_operator)
-    return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
-
-
-torch.library.register_autograd(
-    "torchnorm::normalise", _backward, setup_context=_save, lib=_library
+# Dynamo records this one, and autograd's tracing replaces it by the two above. With
+# register_autograd it would stay in the graph, and every call would go through Python twice.
+_library.impl(
+    _library.define(f"normalise{_FORWARD}"), _Normalise.apply, "CompositeImplicitAutograd"
 )
 
 
