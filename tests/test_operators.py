@@ -239,3 +239,31 @@ def test_extremes(device, dtype, set_threads):
     assert set(
         torch.library.opcheck(ops.extremes_into.default, (x.nan_to_num(), 1, ranges)).values()
     ) == {"SUCCESS"}
+
+
+@only_on(*CPU)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("threads", [1, 5])
+def test_covariance(device, dtype, threads, set_threads):
+    set_threads(threads)
+    for shape in [(1, 1), (2, 3), (70_001, 3), (129, 25), (3001, 64), (700, 193), (260, 401)]:
+        rows = torch.randn(shape, dtype=dtype) + 100
+        centre, gain = torch.rand(2, shape[1], dtype=torch.float64) + torch.tensor([[99.5], [1]])
+        values = (rows.double() - centre) * gain
+        expected = values.T.cov(correction=0).view(shape[1], shape[1])
+        mean, covariance = torch.empty_like(centre), torch.full_like(expected, torch.nan)
+        ops.covariance_into(rows, centre, gain, mean, covariance)
+        torch.testing.assert_close(mean, values.mean(0), rtol=0, atol=1e-13)
+        torch.testing.assert_close(covariance, expected, rtol=0, atol=1e-13)
+        assert torch.equal(covariance, covariance.T)
+
+
+def test_covariance_checks_its_arguments():
+    rows, vectors = torch.randn(9, 4), torch.rand(3, 4, dtype=torch.float64).unbind()
+    call = (rows, *(v.clone() for v in vectors), torch.empty(4, 4, dtype=torch.float64))
+    assert set(torch.library.opcheck(ops.covariance_into.default, call).values()) == {"SUCCESS"}
+    for bad in (rows.half(), rows[:0], rows[:, :3].contiguous(), rows.T.contiguous().T):
+        with pytest.raises(RuntimeError, match="bad argument"):
+            ops.covariance_into(bad, *call[1:])
+    with pytest.raises(RuntimeError, match="covariance must have 16 elements"):
+        ops.covariance_into(*call[:4], call[4][1:])

@@ -223,6 +223,15 @@ def test_a_column_that_sums_the_others_adds_no_direction(dtype, mean):
     assert_near(covariance(y[:, :4]).to(dtype), torch.eye(4))
 
 
+@on_each_device
+def test_whitening_measures_float32_in_float64(device):
+    x = table(5000, 20).float() + 1000
+    fit = Whitening().fit(x.to(device))
+    exact = torch.linalg.eigvalsh(covariance(x)).flip(0)
+    torch.testing.assert_close(fit.mean_.cpu(), x.double().mean(0), rtol=1e-14, atol=0)
+    torch.testing.assert_close(fit.explained_variance_.cpu(), exact, rtol=1e-10, atol=0)
+
+
 def test_whitening_one_row_or_constants_gives_0():
     assert not Whitening("zca").fit(table(1))(table()).any()
     assert not Whitening("pca", 0.9, ridge=0.1).fit(torch.ones(9, 5))(table()).any()

@@ -105,7 +105,7 @@ _define(
     _track,
     torch.Tag.needs_exact_strides,
 )
-for _native in ("forward_into", "backward_into", "extremes_into"):
+for _native in ("forward_into", "backward_into", "extremes_into", "covariance_into"):
     torch.library.register_fake(f"torchnorm::{_native}", _require_one_device, lib=_library)
     # They return nothing to differentiate, and torch's fallback would look at every argument.
     _library.impl(_native, torch.library.fallthrough_kernel, "Autograd")

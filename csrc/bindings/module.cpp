@@ -72,7 +72,7 @@ PYBIND11_MODULE(_C, m) {
   m.attr("cuda_architectures") = TN_CUDA_ARCHITECTURES;
   m.def("load_backend", &load_backend, "cuda"_a, "path"_a);
   m.def("ask_for_huge_pages", &cpu::ask_for_huge_pages, "address"_a, "bytes"_a);
-  m.def("finds_extremes", [] { return backend_for(false).extremes != nullptr; });
+  m.def("serves_scalers", [] { return backend_for(false).extremes != nullptr; });
   define_shortcut(m, "forward_into", &forward_into<Borrowed>);
   define_shortcut(m, "backward_into", &backward_into<Borrowed>);
   define_shortcut(m, "transpose_into", &transpose_into<Borrowed>);

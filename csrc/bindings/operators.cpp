@@ -9,6 +9,7 @@ namespace torchnorm {
 constexpr auto kForward = &forward_into<torch::stable::Tensor>;
 constexpr auto kBackward = &backward_into<torch::stable::Tensor>;
 constexpr auto kExtremes = &extremes_into<torch::stable::Tensor>;
+constexpr auto kCovariance = &covariance_into<torch::stable::Tensor>;
 
 // What both operators take, in this order.
 #define TN_CALL_SCHEMA                                                                  \
@@ -27,6 +28,9 @@ STABLE_TORCH_LIBRARY(torchnorm, m) {
         "Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, Tensor(d!)? grad_residual, "
         "Tensor(e!)? totals, bool totals_given) -> ()");
   m.def("extremes_into(Tensor input, int channel_dim, Tensor(a!) ranges) -> ()");
+  m.def(
+      "covariance_into(Tensor rows, Tensor centre, Tensor gain, Tensor(a!) mean, "
+      "Tensor(b!) covariance) -> ()");
 }
 
 template <class Library>
@@ -38,6 +42,7 @@ void implement(Library& m) {
 STABLE_TORCH_LIBRARY_IMPL(torchnorm, CPU, m) {
   implement(m);
   m.impl("extremes_into", TORCH_BOX(kExtremes));
+  m.impl("covariance_into", TORCH_BOX(kCovariance));
 }
 STABLE_TORCH_LIBRARY_IMPL(torchnorm, CUDA, m) { implement(m); }
 

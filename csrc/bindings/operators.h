@@ -137,6 +137,26 @@ void extremes_into(const Tensor& input, int64_t channel_dim, const Tensor& range
   kernel(call, into, make_host(0));
 }
 
+// The mean and the biased covariance of (rows - centre) * gain.
+template <class Tensor>
+void covariance_into(const Tensor& rows, const Tensor& centre, const Tensor& gain,
+                     const Tensor& mean, const Tensor& covariance) {
+  const Arguments arguments(rows, 1, 0);
+  const DType dtype = dtype_of(rows.scalar_type(), "rows");
+  require(rows.dim() == 2 && rows.numel() > 0 && element_bytes(dtype) >= 4,
+          "rows must be a float32 or float64 matrix that is not empty");
+  const int64_t columns = arguments.shape().channels;
+  constexpr ScalarType kDouble = ScalarType::Double;
+  const auto kernel = backend_for(false).covariance;
+  STD_TORCH_CHECK(kernel, "torchnorm: these kernels do not find covariances");
+  kernel({arguments.template like_input<const void>(rows, "rows"), dtype, rows.sizes()[0], columns,
+          arguments.template array<const double>(centre, "centre", kDouble, columns),
+          arguments.template array<const double>(gain, "gain", kDouble, columns)},
+         arguments.template array<double>(mean, "mean", kDouble, columns),
+         arguments.template array<double>(covariance, "covariance", kDouble, columns * columns),
+         make_host(0));
+}
+
 // Copies between the two memory formats. False if there is no kernel for these tensors.
 template <class Tensor>
 bool transpose_into(const Tensor& from, const Tensor& to) {

@@ -50,13 +50,22 @@ struct Matrices {
   int64_t count, rows, columns;
 };
 
+// A row-major table of float32 or float64, to be read as (x - centre) * gain by column.
+struct Standardised {
+  const void* data;
+  DType dtype;
+  int64_t rows, columns;
+  const double *centre, *gain;
+};
+
 struct Backend {
   void (*forward)(const Forward&, const Host&);
   void (*backward)(const Backward&, const Host&);
   // For a pass with batch statistics.
   PlanReport (*plan)(const Call&, bool backward, const Host&);
-  // Only the CPU has these two. The first writes a Range for each channel.
+  // Only the CPU has these three. The first writes a Range for each channel.
   void (*extremes)(const Call&, Range<double>*, const Host&) = nullptr;
+  void (*covariance)(const Standardised&, double* mean, double* matrix, const Host&) = nullptr;
   void (*transpose)(const Matrices&, void* to, const Host&) = nullptr;
 };
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "cpu/covariance.h"
 #include "cpu/extremes.h"
 #include "cpu/pages.h"
 #include "cpu/short_sets.h"
@@ -202,7 +203,7 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           .workers = plan.threads};
 }
 
-constexpr Backend kBackend{forward, backward, report_plan, extremes, transpose};
+constexpr Backend kBackend{forward, backward, report_plan, extremes, covariance, transpose};
 
 }  // namespace
 }  // namespace torchnorm::cpu

@@ -256,6 +256,19 @@ auto sum_lanes(V v) {
 
 // Arithmetic
 
+// a * b + c, rounded once or twice, whichever is faster.
+inline Doubles mad_quickly(Doubles a, Doubles b, Doubles c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_pd(a, b, c);
+#elif defined(__aarch64__)
+  return (Doubles)vfmaq_f64((float64x2_t)c, (float64x2_t)a, (float64x2_t)b);
+#else
+  return a * b + c;
+#endif
+}
+
 template <class S>
 struct VectorMath {
   using Scalar = S;

@@ -53,6 +53,12 @@ inline constexpr int64_t kStreamingBytes = 12 << 20;
 // Of the tiles that threads share out. 64 is 15% slower, and 1024 no faster.
 inline constexpr int64_t kTransposedSide = 256;
 
+// A panel of covariance.h: three vectors of each of its rows stay in L1, and two panels and their
+// products in L2. A thread is worth starting for so many products, a value read counting as 32.
+inline constexpr int64_t kProductRows = 128;
+inline constexpr int64_t kProductColumns = 192;
+inline constexpr int64_t kProductsPerThread = 1 << 20;
+
 // Outputs from this size on hold at least one whole huge page.
 inline constexpr int64_t kHugePageBytes = 4 << 20;
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchnorm.scalers import _moments
+from torchnorm import _C
+from torchnorm.scalers import _blocks, _moments
 from torchnorm.scalers._affine import affine
 
 # How many float64 matrices of features x features a fit may hold at once, an earlier fit aside.
@@ -27,19 +28,25 @@ class Covariance(NamedTuple):
 def measure(x: Tensor, axis: int) -> Covariance:
     features = x.size(axis)
     _require_memory(features, x.device)
-    rows = x.movedim(axis, -1).to(torch.float64, memory_format=torch.contiguous_format)
+    dtype = torch.promote_types(_blocks.exact_dtype(x.dtype), torch.float32)
+    rows = x.movedim(axis, -1).to(dtype, memory_format=torch.contiguous_format)
     rows = rows.contiguous().view(-1, features)
+    # These are as accurate as `dtype`. The float64 pass starts from them, and corrects them.
     samples, mean, std = _moments.measure(rows, 1)
     if samples.min().item() < len(rows):
         raise ValueError(
             f"data must not hold NaN, got it in feature {int(samples.argmin())}: whitening mixes "
             "the features, so fill in or drop the rows with missing values first"
         )
-    standardised = affine(rows, 1, mean, _reciprocal(std).div_(len(rows) ** 0.5))
+    miss, covariance = _standardised(rows, mean, _reciprocal(std))
+    growth = covariance.diagonal().sqrt()
+    growth += growth == 0
+    correlation = covariance.div_(growth.outer(growth))
+    mean, std = mean.addcmul(miss, std), std * growth
     # A half type's rounding is too coarse to tell from real variance, and counts as float32's.
     rounded = x.is_floating_point() and x.dtype != torch.float64
     resolution = torch.finfo(torch.float32 if rounded else torch.float64).eps / 2
-    return Covariance(samples, mean, std, _gram(standardised), std.new_full((), resolution))
+    return Covariance(samples, mean, std, correlation, std.new_full((), resolution))
 
 
 def merge(a: Covariance, b: Covariance) -> Covariance:
@@ -54,23 +61,15 @@ def _reciprocal(std: Tensor) -> Tensor:
     return std.reciprocal().nan_to_num_(posinf=0.0)
 
 
-def _gram(rows: Tensor) -> Tensor:
-    """rows.T @ rows. torch has no symmetric product, so this computes one triangle in panels.
-
-    Giving each thread its own rows took 9 ms for (2048, 512) on two Zen 5 cores, one product 15 ms.
-    """
-    count, features = rows.shape
-    parts = torch.get_num_threads()
-    if not rows.is_cpu or count < 64 * parts or rows.numel() < 1 << 15:
-        return rows.T @ rows
-    even = count - count % parts
-    shared = rows[:even].view(parts, -1, features)
-    lower = rows[even:].T @ rows[even:]
-    panel = 24 * max(features // 256, 1)  # MKL's float64 kernel is fastest on multiples of 24
-    for start in range(0, features, panel):
-        rest = shared[:, :, start:]
-        lower[start:, start : start + panel] += (rest.mT @ rest[:, :, :panel]).sum(0)
-    return lower.tril_().add_(lower.tril(-1).T)
+def _standardised(rows: Tensor, centre: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased covariance of (rows - centre) * gain, in float64."""
+    if rows.is_cpu and type(rows) is Tensor and _C.serves_scalers():
+        results = torch.empty_like(centre), centre.new_empty(len(centre), len(centre))
+        torch.ops.torchnorm.covariance_into.default(rows, centre, gain, *results)
+        return results
+    values = affine(rows.double(), 1, centre, gain)
+    mean = values.mean(0)
+    return mean, torch.addmm(mean.outer(mean), values.T, values, beta=-1, alpha=1 / len(rows))
 
 
 def _require_memory(features: int, device: torch.device) -> None:

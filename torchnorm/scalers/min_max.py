@@ -129,7 +129,7 @@ class MinMaxScaler(Scaler):
 
 def _extremes(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Over all axes but `axis`, skipping NaN. A feature with no values gets (inf, -inf)."""
-    if x.is_cpu and type(x) is Tensor and _C.finds_extremes():
+    if x.is_cpu and type(x) is Tensor and _C.serves_scalers():
         ranges = x.new_empty((x.size(axis), 2), dtype=torch.float64)
         torch.ops.torchnorm.extremes_into.default(x, axis, ranges)
         return ranges[:, 0], ranges[:, 1]
