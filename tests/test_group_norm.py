@@ -57,7 +57,7 @@ def test_sets_with_few_positions(device, dtype, set_threads):
         ((70, 30, 3, 3), 5, False),
         ((8, 12, 5), 12, False),
         ((2, 90, 3, 3), 2, False),
-        ((5, 20, 5, 5), 4, False),
+        ((17, 20, 5, 5), 4, False),
         ((40, 57, 2, 3), 3, True),
     ]:
         x = random(shape, device, dtype, last)

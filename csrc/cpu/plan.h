@@ -45,8 +45,9 @@ inline Plan make_plan(const Call& call, int tensors_read, int64_t max_threads) {
   plan.streams = bytes * (tensors_read + 1) >= kStreamingBytes;
 
   const bool few_rows = shape.outer <= kMaxShortRows && shape.group >= kMinShortRun;
-  const bool table_pays = shape.samples >= larger(shape.outer, 2) &&
-                          (!plan.runs || shape.channels <= kMaxShortChannelsInRuns);
+  const bool beats_runs = shape.samples >= kMinShortSamplesOverRuns &&
+                          (shape.group > 1 || shape.channels < kMinSampleChannels);
+  const bool table_pays = plan.runs ? beats_runs : shape.samples >= larger(shape.outer, 2);
   plan.short_sets = !call.mask && table_pays && shape.positions() < kMinRunLength &&
                     (shape.outer == 1 || few_rows);
 

@@ -19,17 +19,19 @@ inline constexpr int64_t kChunkBytes = 256 << 10;
 
 // Planes shorter than this are walked as columns. At 7x7 and 14x14, runs are 5% faster.
 inline constexpr int64_t kMinRunLength = 32;
-// Few rows do not pay for a table by column, and shorter planes are runs too: twice as fast with
-// one row, and level at 24. A run fills the widest vector at least.
-inline constexpr int64_t kMaxFewRows = 16;
+// Few rows do not pay for a table by column, so shorter planes are runs too: twice as fast with one
+// row, and about level at 16. A run must fill the widest vector.
+inline constexpr int64_t kMaxFewRows = 12;
 inline constexpr int64_t kMinRunLengthInFewRows = 16;
 
 // Folding rows into a line pays from this many rows for each vector of the line.
 inline constexpr int64_t kRowsPerFoldedVector = 12;
 
-// short_sets.h beats runs only where a sample has few channels. In channels_last it breaks even at
-// 9 rows, and loses if a group does not fill a vector.
-inline constexpr int64_t kMaxShortChannelsInRuns = 64;
+// short_sets.h beats runs from this many samples on, if it has channels to join, or if a sample is
+// too small to be a tile.
+inline constexpr int64_t kMinShortSamplesOverRuns = 16;
+inline constexpr int64_t kMinSampleChannels = 32;
+// In channels_last it breaks even at 9 rows, and loses if a group does not fill a vector.
 inline constexpr int64_t kMaxShortRows = 8;
 inline constexpr int64_t kMinShortRun = 16;
 
