@@ -1,4 +1,4 @@
-"""The scalers against scikit-learn: fit plus transform, and the memory of a streamed fit.
+"""The scalers against scikit-learn: fit plus transform. Also a streamed fit's memory, and compiling.
 
 Run as `python -m benchmarks.scalers`.
 """
@@ -87,8 +87,22 @@ def print_streaming(max_rows: int) -> None:
     timing.print_table(["rows", *(kind.__name__ for kind in kinds)], table)
 
 
+def print_compiled() -> None:
+    print("\nTransform of a float32 tensor in ms: eager, and under torch.compile\n")
+    kinds = (StandardScaler, MinMaxScaler, Whitening)
+    table = []
+    for shape in ((256, 64), (100_000, 64), (32, 3, 224, 224)):
+        x, cells = torch.randn(shape), []
+        for scaler in (kind().fit(x) for kind in kinds):
+            torch.compiler.reset()
+            ways = {"eager": partial(scaler, x), "compiled": partial(torch.compile(scaler), x)}
+            cells.append(", ".join(f"{t * 1e3:.3f}" for t in timing.race(ways).values()))
+        table.append(["x".join(map(str, shape)), *cells])
+    timing.print_table(["shape", *(kind.__name__ for kind in kinds)], table)
+
+
 def main() -> None:
-    jobs = [*RIVALS, "whitening", "memory"]
+    jobs = [*RIVALS, "whitening", "memory", "compiled"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
@@ -103,6 +117,9 @@ def main() -> None:
     for job in arguments.only:
         if job == "memory":
             print_streaming(arguments.max_rows)
+            continue
+        if job == "compiled":
+            print_compiled()
             continue
         header = ["rows", "features", "torchnorm ms", "scikit-learn ms", "speed-up"]
         compare: Any = partial(compare_scaler, job)
