@@ -1,4 +1,4 @@
-"""The scalers against scikit-learn: fit plus transform. Also a streamed fit's memory, and compiling.
+"""The scalers against scikit-learn: fit plus transform. Also streaming, and torch.compile.
 
 Run as `python -m benchmarks.scalers`.
 """
