@@ -148,8 +148,9 @@ class _Normalise(torch.autograd.Function):
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 
-# Dynamo records this one, and autograd's tracing replaces it by the two above. With
-# register_autograd it would stay in the graph, and every call would go through Python twice.
+# Dynamo records this one, and autograd's tracing replaces it by normalise_forward and
+# normalise_backward. With register_autograd it would stay in the graph, and every call would go
+# through Python twice.
 _library.impl(
     _library.define(f"normalise{_FORWARD}"), _Normalise.apply, "CompositeImplicitAutograd"
 )
