@@ -22,6 +22,7 @@ SHAPES = [
     *((10**power, 64) for power in range(3, 7)),
     *((10**power, 512) for power in range(3, 6)),
 ]
+KINDS = (StandardScaler, MinMaxScaler, Whitening)
 RIVALS = {
     "standard": (StandardScaler, preprocessing.StandardScaler),
     "minmax": (MinMaxScaler, preprocessing.MinMaxScaler),
@@ -79,26 +80,24 @@ def stream(rows: int, features: int = 16, batch: int = 10_000) -> Iterator[torch
 
 def print_streaming(max_rows: int) -> None:
     print("\nPeak tensor memory in MB of a fit to batches of 10,000 x 16, one batch included\n")
-    kinds = (StandardScaler, MinMaxScaler, Whitening)
     table = []
     for rows in (rows for rows in (10**5, 10**6, 10**7) if rows <= max_rows):
-        fits = [partial(kind().fit, stream(rows), progress=False) for kind in kinds]
+        fits = [partial(kind().fit, stream(rows), progress=False) for kind in KINDS]
         table.append([f"{rows:,}", *(f"{timing.peak_bytes(fit) / 1e6:.2f}" for fit in fits)])
-    timing.print_table(["rows", *(kind.__name__ for kind in kinds)], table)
+    timing.print_table(["rows", *(kind.__name__ for kind in KINDS)], table)
 
 
 def print_compiled() -> None:
     print("\nTransform of a float32 tensor in ms: eager, and under torch.compile\n")
-    kinds = (StandardScaler, MinMaxScaler, Whitening)
     table = []
     for shape in ((256, 64), (100_000, 64), (32, 3, 224, 224)):
         x, cells = torch.randn(shape), []
-        for scaler in (kind().fit(x) for kind in kinds):
+        for scaler in (kind().fit(x) for kind in KINDS):
             torch.compiler.reset()
             ways = {"eager": partial(scaler, x), "compiled": partial(torch.compile(scaler), x)}
             cells.append(", ".join(f"{t * 1e3:.3f}" for t in timing.race(ways).values()))
         table.append(["x".join(map(str, shape)), *cells])
-    timing.print_table(["shape", *(kind.__name__ for kind in kinds)], table)
+    timing.print_table(["shape", *(kind.__name__ for kind in KINDS)], table)
 
 
 def main() -> None:

@@ -138,8 +138,7 @@ class NormaliseWithoutKernels(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         operands, (options, running, ranks) = arguments[:5], arguments[5:]
         statistics = _reference.gather_statistics(operands[0], operands[4], options, ranks)
-        ctx.save_for_backward(*operands, statistics, None)
-        ctx.call = options, ranks, False
+        save(ctx, operands, options, ranks, statistics, None)
         return _reference.normalise(operands, options, running, ranks, statistics)
 
     @staticmethod

@@ -24,13 +24,6 @@ void assume_plain(PerChannel& vector) {
   vector.stride = 1;
 }
 
-// f(i) must not depend on what another i writes.
-template <class F>
-void for_each_index(int64_t begin, int64_t end, F&& f) {
-#pragma GCC ivdep
-  for (int64_t i = begin; i < end; ++i) f(i);
-}
-
 // Calls f(channel, set), both counted from the tile's first.
 template <class F>
 void for_each_channel(const Shape& shape, const Tile& tile, F&& f) {

@@ -171,9 +171,7 @@ class Columns {
     const Table<A> table = Table<A>::in(table_, matrix.width);
     const int64_t row = tile.channels * shape.inner;
     for (int array = 0; array < arrays; ++array) {
-      const A* from = by_channel.array(array);
-      write_runs(table.array(array), tile.channels, shape.inner,
-                 [&](int64_t i) { return from[i]; });
+      write_runs(table.array(array), by_channel.array(array), tile.channels, shape.inner);
       repeat(table.array(array), row, matrix.width - row);
     }
     return table;

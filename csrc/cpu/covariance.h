@@ -47,12 +47,6 @@ class Panel {
   template <class T>
   [[gnu::flatten]] void load_as(int64_t row, int64_t rows) {
     using Narrow = typename VectorOf<T, kWidth>::type;
-    const auto load_last = [](const T* from, int count) {
-      Narrow x{};
-      copy_short<sizeof(x), sizeof(T)>(reinterpret_cast<char*>(&x),
-                                       reinterpret_cast<const char*>(from), count * sizeof(T));
-      return x;
-    };
     const T* data = static_cast<const T*>(table_.data);
     const int64_t stride = table_.columns, elements = table_.rows * stride, pitch = pitch_;
     for (int64_t v = 0; v < vectors_; ++v) {
@@ -62,8 +56,9 @@ class Panel {
       for (int64_t i = 0; i < rows; ++i, offset += stride) {
         __builtin_prefetch(data + smaller(offset + kProductRows * stride, elements - 1), 0, 2);
         // Lanes past the panel's last column hold other values, whose products are never used.
-        const Narrow x = offset + kWidth <= elements ? load_whole<Narrow>(data + offset)
-                                                     : load_last(data + offset, elements - offset);
+        const Narrow x = offset + kWidth <= elements
+                             ? load_whole<Narrow>(data + offset)
+                             : load_first<Narrow>(data + offset, elements - offset, false);
         const Doubles u = (__builtin_convertvector(x, Doubles) - centre) * gain;
         to[i * pitch] = u;
         sum += u;

@@ -67,8 +67,7 @@ class ShortSets {
     for (int64_t group = 0; group < groups_; ++group) {
       const double* from = static_cast<const double*>(vector.data) + group * shape.group;
       columns[(group + 1) * vectors_ - 1] = V{};
-      write_runs(of_group(columns, group), shape.group, shape.inner,
-                 [&](int64_t i) { return static_cast<A>(from[i]); });
+      write_runs(of_group(columns, group), from, shape.group, shape.inner);
     }
   }
 

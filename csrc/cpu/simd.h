@@ -148,7 +148,8 @@ S load_first(const void* from, int count, [[maybe_unused]] bool slack) {
 #if defined(__AVX512F__)
   const unsigned first = (1u << count) - 1;
   if constexpr (kElement == 8) return (S)_mm512_maskz_loadu_pd(first, from);
-  if constexpr (kElement == 4) return (S)_mm512_maskz_loadu_ps(first, from);
+  if constexpr (kElement == 4 && sizeof(S) == 64) return (S)_mm512_maskz_loadu_ps(first, from);
+  if constexpr (kElement == 4 && sizeof(S) == 32) return (S)_mm256_maskz_loadu_ps(first, from);
   if constexpr (kElement == 2) return (S)_mm256_maskz_loadu_epi16(first, from);
 #else
   if (slack) return load_whole<S>(from);

@@ -77,15 +77,19 @@ struct Table {
   }
 };
 
+// f(i) must not depend on what another i writes.
+template <class F>
+void for_each_index(int64_t begin, int64_t end, F&& f) {
+#pragma GCC ivdep
+  for (int64_t i = begin; i < end; ++i) f(i);
+}
+
 // Writes `length` copies of each of `count` values, and up to a vector past the last.
-template <class A, class F>
-void write_runs(A* to, int64_t count, int64_t length, F&& value) {
-  if (length == 1) {
-    for (int64_t i = 0; i < count; ++i) to[i] = value(i);
-    return;
-  }
+template <class A, class S>
+void write_runs(A* to, const S* values, int64_t count, int64_t length) {
+  if (length == 1) return for_each_index(0, count, [&](int64_t i) { to[i] = values[i]; });
   for (int64_t i = 0; i < count; ++i) {
-    const Vector<A> copies = splat<Vector<A>>(value(i));
+    const Vector<A> copies = splat<Vector<A>>(static_cast<A>(values[i]));
     for (int64_t j = 0; j < length; j += kLanes<A>)
       memcpy(to + i * length + j, &copies, sizeof(copies));
   }
@@ -107,9 +111,8 @@ void repeat(A* values, int64_t period, int64_t count) {
 template <class S, class F>
 void sum_runs(const Sums<S*> columns, int64_t count, int64_t length, F&& add) {
   if (length == 1) {
-#pragma GCC ivdep
-    for (int64_t i = 0; i < count; ++i) add(i, Sums<double>{columns.first[i], columns.second[i]});
-    return;
+    return for_each_index(0, count,
+                          [&](int64_t i) { add(i, {columns.first[i], columns.second[i]}); });
   }
   for (int64_t i = 0, j = 0; i < count; ++i) {
     Sums<double> run{};
