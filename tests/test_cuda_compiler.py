@@ -61,7 +61,7 @@ def test_accesses_are_16_bytes_wide(ptx):
     architecture, files = ptx
     for element in build.ELEMENT_TYPES:
         kernels = files[element].read_text().split(".entry ")[1:]
-        assert len(kernels) >= 2
+        assert len(kernels) == (2 if element == "double" else 12)
         fetch = r"ld\.global\.nc\.v4" if architecture == "compute_75" else r"cp\.async\.cg\.shared"
         for kernel in kernels:
             name = kernel.partition("(")[0]

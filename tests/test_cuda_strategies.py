@@ -156,7 +156,8 @@ with backend("emulated-default"):
 def test_an_h100_gets_the_strategy_that_was_fastest_on_one(shape, last, expected):
     with backend("emulated-any"):
         emulator.configure(emulator.H100)
-        assert plan(unallocated(shape, last)).strategy == expected
+        chosen = plan(unallocated(shape, last))
+    assert (chosen.strategy, chosen.on_chip > 0) == (expected, expected != "two_pass")
 
 
 @given(data=st.data())
