@@ -66,7 +66,9 @@ void define_shortcut(py::module_& m, const char* name, Result (*function)(Argume
 }  // namespace
 
 PYBIND11_MODULE(_C, m) {
-  m.attr("activations") = strings(kCurveNames);
+  std::vector<std::string> activations;
+  for (const CurveFacts& curve : kCurves) activations.emplace_back(curve.name);
+  m.attr("activations") = activations;
   m.attr("strategies") = strings(kStrategyNames);
   m.attr("compiler") = __VERSION__;
   m.attr("cuda_architectures") = TN_CUDA_ARCHITECTURES;

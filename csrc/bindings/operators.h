@@ -17,8 +17,8 @@ void describe(Call& call, const Arguments<Tensor>& arguments, const Tensor& inpu
               const Optional<Tensor>& weight, const Optional<Tensor>& bias,
               const Optional<Tensor>& residual, const Optional<Tensor>& mask, int64_t activation,
               double negative_slope, double eps) {
-  require(activation >= 0 && activation < std::ssize(kCurveNames), "activation must be in [0, ",
-          std::ssize(kCurveNames), "), got ", activation);
+  require(activation >= 0 && activation < std::ssize(kCurves), "activation must be in [0, ",
+          std::ssize(kCurves), "), got ", activation);
   call.shape = arguments.shape();
   call.dtype = dtype_of(input.scalar_type(), "input");
   call.input = arguments.template like_input<const void>(input, "input");

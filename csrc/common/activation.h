@@ -1,7 +1,7 @@
 // The activations, each defined once for every device. All of them pass NaN through.
 //
-// To add a smooth one: a struct with value() and derivative(), an enumerator with its name, and a
-// case in with_smooth().
+// To add a smooth one: a struct with value() and derivative(), an enumerator with its row of
+// kCurves, and a case in with_smooth().
 #pragma once
 
 #include "common/arithmetic.h"
@@ -18,17 +18,41 @@ enum class Curve : int {
   kGeluTanh,
   kHardswish,
   kSigmoid,
+  kMish,
+  kElu,
+  kPrelu,
 };
 
-inline constexpr const char* kCurveNames[] = {
-    "identity", "relu", "leaky_relu", "relu6", "silu", "gelu", "gelu_tanh", "hardswish", "sigmoid"};
+struct CurveFacts {
+  const char* name;
+  bool piecewise;  // two straight pieces, or three of which the outer ones are flat
+};
+
+// Indexed by Curve.
+inline constexpr CurveFacts kCurves[] = {
+    {"identity", false}, {"relu", true},  {"leaky_relu", true}, {"relu6", true},
+    {"silu", false},     {"gelu", false}, {"gelu_tanh", false}, {"hardswish", false},
+    {"sigmoid", false},  {"mish", false}, {"elu", false},       {"prelu", true},
+};
+
+// A bit for each Curve, since a GPU cannot read the table.
+inline constexpr uint32_t kPiecewiseCurves = [] {
+  uint32_t bits = 0, bit = 1;
+  for (const CurveFacts& curve : kCurves) {
+    if (curve.piecewise) bits |= bit;
+    bit <<= 1;
+  }
+  return bits;
+}();
 
 struct Activation {
   Curve curve = Curve::kIdentity;
-  double negative_slope = 0;
+  double parameter = 0;  // LeakyReLU's slope, or ELU's alpha
 
-  TN_INLINE bool piecewise() const { return curve >= Curve::kRelu && curve <= Curve::kRelu6; }
-  TN_INLINE bool smooth() const { return curve > Curve::kRelu6; }
+  TN_INLINE constexpr bool piecewise() const {
+    return kPiecewiseCurves >> static_cast<int>(curve) & 1;
+  }
+  TN_INLINE constexpr bool smooth() const { return curve != Curve::kIdentity && !piecewise(); }
 };
 
 inline constexpr double kLog2E = 1.44269504088896340736;
@@ -41,7 +65,7 @@ struct Piecewise {
   bool leaks, capped;
 
   TN_KERNEL_INLINE explicit Piecewise(const Activation& activation)
-      : slope(static_cast<Scalar>(activation.negative_slope)),
+      : slope(static_cast<Scalar>(activation.parameter)),
         leaks(activation.curve == Curve::kLeakyRelu),
         capped(activation.curve == Curve::kRelu6) {}
 
@@ -138,12 +162,56 @@ struct Hardswish {
   static TN_KERNEL_INLINE V derivative(const V& z) { return ramp(z, 1.0 / 3); }
 };
 
+// z tanh(log(1 + e)) for e = exp(z). The tanh is n / (n + 2) for n = e (e + 2).
+template <class V>
+struct Mish {
+  // From here on the tanh is 1 even in float64, and n does not yet overflow float32.
+  static constexpr double kSaturated = 21;
+
+  static TN_KERNEL_INLINE V limited(const V& z) {
+    return select(z >= splat<V>(kSaturated), splat<V>(kSaturated), z);
+  }
+  static TN_KERNEL_INLINE V value(const V& z) {
+    const V e = Math<V>::exp2(limited(z) * splat<V>(kLog2E));
+    const V n = e * (e + splat<V>(2));
+    return z * (n * Math<V>::reciprocal(n + splat<V>(2)));
+  }
+  static TN_KERNEL_INLINE V derivative(const V& unlimited) {
+    const V z = limited(unlimited);
+    const V e = Math<V>::exp2(z * splat<V>(kLog2E));
+    const V n = e * (e + splat<V>(2));
+    const V r = Math<V>::reciprocal(n + splat<V>(2));
+    return mad(z * (e * r), polynomial(e, 4, 4), n) * r;
+  }
+};
+
+template <class V>
+struct Elu {
+  // Above this, exp(z) - 1 would cancel, and five terms of its series are enough.
+  static constexpr double kNearZero = sizeof(ScalarOf<V>) == 8 ? -0x1p-10 : -0x1p-3;
+  ScalarOf<V> alpha;
+
+  TN_KERNEL_INLINE V value(const V& z) const {
+    const V series = z * polynomial(z, 1, 1.0 / 2, 1.0 / 6, 1.0 / 24, 1.0 / 120);
+    const V difference = Math<V>::exp2(z * splat<V>(kLog2E)) - splat<V>(1);
+    const V below = select(z >= splat<V>(kNearZero), series, difference);
+    return select(z <= V{}, splat<V>(alpha) * below, z);
+  }
+  TN_KERNEL_INLINE V derivative(const V& z) const {
+    const V above = select(z >= V{}, splat<V>(1), z);  // which keeps NaN
+    return select(z <= V{}, splat<V>(alpha) * Math<V>::exp2(z * splat<V>(kLog2E)), above);
+  }
+};
+
 template <class V, class F>
-TN_KERNEL_INLINE V with_smooth(Curve curve, F&& f) {
+TN_KERNEL_INLINE V with_smooth(const Activation& activation, F&& f) {
+  const Curve curve = activation.curve;
   if (curve == Curve::kSilu) return f(Silu<V>{});
   if (curve == Curve::kHardswish) return f(Hardswish<V>{});
   if (curve == Curve::kGelu) return f(Gelu<V>{});
   if (curve == Curve::kGeluTanh) return f(GeluTanh<V>{});
+  if (curve == Curve::kMish) return f(Mish<V>{});
+  if (curve == Curve::kElu) return f(Elu<V>{static_cast<ScalarOf<V>>(activation.parameter)});
   return f(Sigmoid<V>{});
 }
 

@@ -67,6 +67,9 @@ struct Backend {
   void (*extremes)(const Call&, Range<double>*, const Host&) = nullptr;
   void (*covariance)(const Standardised&, double* mean, double* matrix, const Host&) = nullptr;
   void (*transpose)(const Matrices&, void* to, const Host&) = nullptr;
+  // Empty if the kernels can run on the device, else the cause and its remedy, as a phrase for
+  // users. Never throws. The CPU has none.
+  std::string (*probe)(int device) = nullptr;
 };
 
 }  // namespace torchnorm

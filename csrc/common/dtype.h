@@ -93,6 +93,7 @@ struct PerChannel {
   void* data = nullptr;
   int64_t stride = 1;
   DType dtype = DType::kFloat32;
+  int64_t sample_stride = 0;  // zero if all samples share the vector
 
   TN_INLINE double load(int64_t channel, double if_absent = 0) const {
     if (!data) return if_absent;

@@ -33,7 +33,9 @@ struct Call {
   // One bit per element, set where a piecewise activation is closed. With them the backward pass
   // does without the residual. Their order is the backend's own business.
   uint8_t* gates = nullptr;
+  // With groups they may differ by sample. Both are then present, in float32 or float64.
   PerChannel weight, bias;
+  PerChannel slopes;  // PReLU's, of any sign; with stride 0 if there is only one
   Activation activation;
   double eps = 0;
 
@@ -58,6 +60,8 @@ struct Running {
   // Average over all batches. Every channel then reads `batches`, so the backend must not call
   // count_batch() until they are all done.
   bool cumulative = false;
+  // Added to the batch's mean: the bias of a convolution, which was left out of the input.
+  PerChannel offset = {};
 
   TN_INLINE double factor() const {
     return cumulative ? 1 / static_cast<double>(*batches + 1) : momentum;
@@ -84,6 +88,13 @@ struct Running {
   }
 };
 
+// A BatchNorm with known statistics, which the residual goes through before it is added.
+struct ResidualNorm {
+  const Moments* statistics = nullptr;  // by channel; null if the residual is added as it is
+  PerChannel weight, bias;
+  double eps = 0;
+};
+
 struct Forward : Call {
   using Total = Moments;
   static constexpr bool kBackward = false;
@@ -96,6 +107,10 @@ struct Forward : Call {
   // The moments of all ranks, as [rank][channel], which replace the reduction.
   const Moments* gathered = nullptr;
   int64_t ranks = 0;
+  // Only apply, from `totals` as an earlier pass left them. Gives that pass's output and gates
+  // again, to the bit, and writes nothing else.
+  bool totals_given = false;
+  ResidualNorm residual_norm;  // only with gates, or with no activation
 
   TN_INLINE bool has_residual() const { return residual || gates; }
   TN_INLINE bool reduces() const { return batch_statistics && !gathered; }
@@ -138,14 +153,16 @@ struct Backward : Call {
   static constexpr bool kBackward = true;
 
   const void* grad_output = nullptr;
-  const Moments* statistics = nullptr;  // as the forward pass left them
+  const void* other_grad_output = nullptr;  // added to the first; only with grad_residual
+  const Moments* statistics = nullptr;      // as the forward pass left them
   bool batch_statistics = true;
   // `residual` is the output of a ReLU instead, which tells where that was closed.
   bool rectified = false;
   // Each gradient is computed only if it has somewhere to go.
   void* grad_input = nullptr;
   void* grad_residual = nullptr;
-  PerChannel grad_weight, grad_bias;
+  PerChannel grad_weight, grad_bias;  // by sample if the weight is
+  PerChannel grad_slopes;             // by channel, even for one slope; needs a pass without gates
   // One per set, or null. Written, unless `totals_given`: then they replace the reduction.
   Total* totals = nullptr;
   bool totals_given = false;

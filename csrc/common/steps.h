@@ -50,7 +50,7 @@ TN_KERNEL_INLINE Activation activation_of(const Call& call) {
   if (E == Epilogue::kAddRelu) return {Curve::kRelu, 0};
   const int curve =
       E == Epilogue::kNone ? 0 : static_cast<int>(E) - static_cast<int>(Epilogue::kAny);
-  return {Curve{curve}, call.activation.negative_slope};
+  return {Curve{curve}, call.activation.parameter};
 }
 
 // The backward pass recomputes the activation's argument with this very function.
@@ -79,7 +79,7 @@ TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const Coefficient
     z = curve.value(z);
   } else if constexpr (E >= Epilogue::kAny) {
     if (activation.smooth()) {
-      z = with_smooth<V>(activation.curve, [&](auto curve) { return curve.value(z); });
+      z = with_smooth<V>(activation, [&](auto curve) { return curve.value(z); });
     }
   }
   at.store(pass.output, at.unmasked(z));
@@ -98,8 +98,7 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coef
   } else if constexpr (E >= Epilogue::kAny) {
     if (activation.smooth()) {
       const V argument = z();
-      return g * with_smooth<V>(activation.curve,
-                                [&](auto curve) { return curve.derivative(argument); });
+      return g * with_smooth<V>(activation, [&](auto curve) { return curve.derivative(argument); });
     }
   }
   return g;

@@ -92,7 +92,7 @@ class TypedWorker final : public Worker<Pass> {
 // Calls f for the pass's activation if that is kCurve or a later one.
 template <int kCurve, class F>
 auto with_only_curve(Curve curve, F&& f) {
-  if constexpr (kCurve + 1 < std::ssize(kCurveNames)) {
+  if constexpr (kCurve + 1 < std::ssize(kCurves)) {
     if (curve != Curve{kCurve}) return with_only_curve<kCurve + 1>(curve, f);
   }
   return f(EpilogueTag<only(Curve{kCurve})>{});
