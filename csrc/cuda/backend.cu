@@ -1,5 +1,6 @@
 // The CUDA backend: the launches that make up a pass, and the small kernels between the large ones.
 #include "common/backend.h"
+#include "cuda/diagnosis.h"
 #include "cuda/kernels.h"
 
 namespace torchnorm::cuda {
@@ -142,7 +143,16 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           plan.strategy == Strategy::kTwoPass ? 0 : static_cast<double>(plan.held) / plan.depth};
 }
 
-constexpr Backend kBackend{forward, backward, report_plan};
+std::string probe(int device) {
+  try {
+    return diagnose(examine_device(device));
+  } catch (const std::exception& error) {
+    return diagnose({.error = error.what()});
+  }
+}
+
+constexpr Backend kBackend{
+    .forward = forward, .backward = backward, .plan = report_plan, .probe = probe};
 
 }  // namespace
 }  // namespace torchnorm::cuda

@@ -1,11 +1,11 @@
 // The planner: drafts a few dozen plans, and keeps the one with the lowest estimate.
 #include "cuda/plan.h"
 
-#include <map>
 #include <tuple>
 #include <utility>
 
 #include "cuda/cost.h"
+#include "cuda/memo.h"
 
 namespace torchnorm::cuda {
 namespace {
@@ -117,11 +117,8 @@ Plan choose(const Problem& problem, const Device& device, Strategy wanted) {
 }  // namespace
 
 Plan make_plan(const Problem& problem, const Device& device, Strategy wanted) {
-  thread_local std::map<std::tuple<Problem, Device, Strategy>, Plan> plans;
-  const std::tuple key(problem, device, wanted);
-  if (const auto known = plans.find(key); known != plans.end()) return known->second;
-  if (plans.size() == kRememberedPlans) plans.clear();
-  return plans[key] = choose(problem, device, wanted);
+  static Memo<std::tuple<Problem, Device, Strategy>, Plan> plans;
+  return plans.get({problem, device, wanted}, [&] { return choose(problem, device, wanted); });
 }
 
 }  // namespace torchnorm::cuda

@@ -1,13 +1,13 @@
 // The calls into the CUDA runtime. None of them waits for the device, and all are allowed while a
 // graph is being captured.
-#include <map>
-#include <mutex>
-#include <set>
+#include <future>
 #include <stdexcept>
 #include <string>
 #include <tuple>
 
 #include "cuda/device.h"
+#include "cuda/diagnosis.h"
+#include "cuda/memo.h"
 
 // From torch's stable ABI. Only a CUDA build of torch defines it, so it is bound at run time.
 extern "C" __attribute__((visibility("default"))) int32_t
@@ -22,11 +22,7 @@ constexpr int kSharedWithoutAsking = 48 << 10;
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
-  std::string message = std::string("torchnorm: CUDA error: ") + cudaGetErrorString(status);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion) {
-    message += "; reinstall torchnorm on this machine, or name its GPU in TORCH_CUDA_ARCH_LIST";
-  }
-  throw std::runtime_error(message);
+  throw std::runtime_error(std::string("torchnorm: CUDA error: ") + cudaGetErrorString(status));
 }
 
 __global__ void probe_kernel() {}
@@ -52,47 +48,84 @@ Device query_device(int index) {
 
 // Always to the device's limit, so that one thread cannot lower it under another's launch.
 void allow_all_shared_memory(const void* kernel, const Context& context) {
-  static std::mutex mutex;
-  static std::set<std::pair<const void*, int>> allowed;
-  const std::lock_guard lock(mutex);
-  if (allowed.contains({kernel, context.index})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             context.device.shared_per_block));
-  allowed.insert({kernel, context.index});
+  static Memo<std::pair<const void*, int>, bool> allowed;
+  allowed.get({kernel, context.index}, [&] {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               context.device.shared_per_block));
+    return true;
+  });
 }
 
 // How many blocks of a cooperative launch, or of a launch in clusters, can run at once.
 int64_t capacity(const void* kernel, const Launch& launch, const Context& context,
                  const cudaLaunchConfig_t& config) {
   // The driver takes as long to answer as to launch.
-  thread_local std::map<std::tuple<const void*, int, int, int, int>, int64_t> answers;
-  const auto question =
-      std::tuple(kernel, context.index, launch.threads, launch.shared_bytes, launch.cluster);
-  if (const auto known = answers.find(question); known != answers.end()) return known->second;
-  int count = 0;
-  if (launch.cooperative) {
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, launch.threads,
-                                                        launch.shared_bytes));
-    return answers[question] = int64_t{count} * context.device.multiprocessors;
+  static Memo<std::tuple<const void*, int, int, int, int>, int64_t> answers;
+  const auto ask = [&]() -> int64_t {
+    int count = 0;
+    if (launch.cooperative) {
+      check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, launch.threads,
+                                                          launch.shared_bytes));
+      return int64_t{count} * context.device.multiprocessors;
+    }
+    if (cudaOccupancyMaxActiveClusters(&count, kernel, &config) != cudaSuccess) cudaGetLastError();
+    return int64_t{count} * launch.cluster;
+  };
+  return answers.get({kernel, context.index, launch.threads, launch.shared_bytes, launch.cluster},
+                     ask);
+}
+
+Examination::Outcome outcome_of(cudaError_t status) {
+  switch (status) {
+    case cudaSuccess:
+      return Examination::Outcome::kLoaded;
+    case cudaErrorInsufficientDriver:  // for the runtime that is linked in
+    case cudaErrorCallRequiresNewerDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return Examination::Outcome::kOldDriver;
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return Examination::Outcome::kNoCode;
+    default:
+      return Examination::Outcome::kOtherError;
   }
-  if (cudaOccupancyMaxActiveClusters(&count, kernel, &config) != cudaSuccess) cudaGetLastError();
-  return answers[question] = int64_t{count} * launch.cluster;
+}
+
+Examination load_probe_kernel(int index) {
+  Examination found{.toolkit = CUDART_VERSION};
+  cudaDriverGetVersion(&found.driver);
+  int major = 0, minor = 0;
+  cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
+  cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
+  found.capability = 10 * major + minor;
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaSetDevice(index);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, probe_kernel);
+  found.outcome = outcome_of(status);
+  found.error = cudaGetErrorString(status);
+  return found;
 }
 
 }  // namespace
 
+Examination examine_device(int index) {
+  // The current device and the last error belong to a thread, so they end with this one.
+  return std::async(std::launch::async, load_probe_kernel, index).get();
+}
+
 Context enter_device(int index) {
-  check(cudaSetDevice(index));
+  // Setting the device would replace a context that the caller has made current. A new thread has
+  // none and reports device 0, whose primary context the runtime binds when it first needs one.
+  int current;
+  check(cudaGetDevice(&current));
+  if (current != index) check(cudaSetDevice(index));
   void* stream;
   if (aoti_torch_get_current_cuda_stream(index, &stream) != 0) {
     throw std::runtime_error("torchnorm: torch has no stream for CUDA device " +
                              std::to_string(index));
   }
-  static std::mutex mutex;
-  static std::map<int, Device> devices;
-  const std::lock_guard lock(mutex);
-  if (!devices.contains(index)) devices.emplace(index, query_device(index));
-  return {index, devices.at(index), stream};
+  static Memo<int, Device> devices;
+  return {index, devices.get(index, [&] { return query_device(index); }), stream};
 }
 
 bool launch_kernel(const void* kernel, const Launch& launch, const Context& context,

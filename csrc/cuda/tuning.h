@@ -21,7 +21,4 @@ inline constexpr int kWordsPerThread = 2;
 inline constexpr int kSectorBytes = 32;
 inline constexpr int kLongRunBytes = 512;
 
-// For each host thread.
-inline constexpr int kRememberedPlans = 1024;
-
 }  // namespace torchnorm::cuda

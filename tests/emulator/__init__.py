@@ -32,13 +32,49 @@ H100 = Device(132, 1024, 227 << 10, 228 << 10, 1 << 10, 8)
 RTX5090 = Device(170, 1024, 99 << 10, 100 << 10, 1 << 10, 8)
 
 
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """What decides whether the kernels load. Versions are as 12080 for CUDA 12.8."""
+
+    driver: int = 13000
+    toolkit: int = 13000
+    capability: int = 90
+    built_for: int = 75
+    busy: int = 0
+
+
+WORKING = Machine()
+# Each machine on which they do not, and a pattern for the cause and the remedy that it is told.
+UNUSABLE = {
+    "driver older than the runtime": (
+        Machine(driver=12080),
+        r"driver supports CUDA 12\.8.*nvcc 13\.0; update the driver.*no newer than 12\.8",
+    ),
+    "driver older than the PTX": (
+        Machine(toolkit=13010),
+        r"driver supports CUDA 13\.0.*nvcc 13\.1; update the driver.*no newer than 13\.0",
+    ),
+    "old GPU": (Machine(capability=70), r"capability 7\.0.*need a GPU of 7\.5 or later"),
+    "built for another GPU": (
+        Machine(capability=86, built_for=90),
+        r"no code.*reinstall torchnorm with TORCH_CUDA_ARCH_LIST=8\.6",
+    ),
+    "busy": (Machine(busy=1), r"the device is busy.*nvidia-smi"),
+}
+
+
+class _Limits(ctypes.Structure):
+    _fields_ = [
+        (f.name, ctypes.c_bool if f.type is bool else ctypes.c_int)
+        for f in dataclasses.fields(Device)
+    ]
+
+
 class Settings(ctypes.Structure):
     _fields_ = [
-        *(
-            (f.name, ctypes.c_bool if f.type is bool else ctypes.c_int)
-            for f in dataclasses.fields(Device)
-        ),
-        *((name, ctypes.c_int) for name in ("seed", "refuse", "launches")),
+        ("device", _Limits),
+        *((f.name, ctypes.c_int) for f in dataclasses.fields(Machine)),
+        *((name, ctypes.c_int) for name in ("seed", "refuse", "launches", "examinations")),
     ]
 
 
@@ -55,11 +91,11 @@ def library():
         return build.build([build.cxx_library("emulator", units())], BUILD / "emulator")["emulator"]
 
 
-def configure(device=TINY, *, seed=0, refuse=False, path=None):
-    """Returns the live settings, whose `launches` counts from here."""
+def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, path=None):
+    """Returns the live settings, whose `launches` and `examinations` count from here."""
     settings = Settings.in_dll(ctypes.CDLL(str(path or library())), "emulator_settings")
-    for name, value in dict(
-        dataclasses.asdict(device), seed=seed, refuse=refuse, launches=0
-    ).items():
-        setattr(settings, name, value)
+    limits = _Limits(**dataclasses.asdict(device))
+    settings.__init__(
+        limits, **dataclasses.asdict(machine), seed=seed, refuse=refuse, launches=0, examinations=0
+    )
     return settings

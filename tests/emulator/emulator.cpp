@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "cuda/device.h"
+#include "cuda/diagnosis.h"
 #include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
@@ -23,9 +24,12 @@ namespace torchnorm::cuda {
 // Mirrored by tests/emulator/__init__.py.
 struct Settings {
   Device device;
+  int driver, toolkit, capability;  // as in Examination
+  int built_for;                    // the lowest capability that the build has code for
+  int busy;                         // another process has the device to itself
   int seed;
   int refuse;  // clusters and cooperative launches, as under MPS
-  int launches;
+  int launches, examinations;
 };
 
 extern "C" {
@@ -193,6 +197,21 @@ void queue_copy(void* shared, const void* global, size_t bytes) {
   self().copies.push_back({shared, global, bytes, self().batches});
 }
 
+// Fails in the order in which CUDA would, for a build that has only PTX.
+Examination load_kernels() {
+  using Outcome = Examination::Outcome;
+  const Settings& s = emulator_settings;
+  const auto found = [&](Outcome outcome, const char* error, int capability) {
+    return Examination{outcome, error, s.driver, s.toolkit, capability};
+  };
+  if (s.driver / 1000 < s.toolkit / 1000)
+    return found(Outcome::kOldDriver, "the driver is too old for the runtime", 0);
+  if (s.busy) return found(Outcome::kOtherError, "the device is busy", s.capability);
+  if (s.capability < s.built_for) return found(Outcome::kNoCode, "no kernel image", s.capability);
+  if (s.driver < s.toolkit) return found(Outcome::kOldDriver, "unsupported PTX", s.capability);
+  return found(Outcome::kLoaded, "no error", s.capability);
+}
+
 }  // namespace
 
 int thread_index() { return self().index; }
@@ -268,7 +287,16 @@ uint64_t wait_for_change(const uint64_t* global, uint64_t from) {
   return *global;
 }
 
-Context enter_device(int index) { return {index, emulator_settings.device, nullptr}; }
+Examination examine_device(int) {
+  ++emulator_settings.examinations;
+  return load_kernels();
+}
+
+Context enter_device(int index) {
+  if (const Examination found = load_kernels(); found.outcome != Examination::Outcome::kLoaded)
+    throw std::runtime_error("emulator: " + found.error);
+  return {index, emulator_settings.device, nullptr};
+}
 
 bool emulate(const Launch& launch, const std::function<void()>& kernel) {
   static std::mutex mutex;
