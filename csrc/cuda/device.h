@@ -81,17 +81,14 @@ TN_KERNEL_INLINE void store_pack(void* global, const Pack& pack) {
 
 // Copies from memory that no thread of this launch writes. They go in batches, each closed by
 // end_copies(). After wait_for_copies(n), all of the thread's batches but the last n have landed.
-// L2 lets go of `transient` data before any other.
 #if __CUDA_ARCH__ >= 800
 
-TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global, bool transient) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  asm volatile(
-      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-      "l"(__cvta_generic_to_global(global)), "l"(transient ? first : normal)
-      : "memory");
+// It must take no L2 cache hint. From sm_90 on, ptxas 13.0 can turn one into an illegal
+// instruction, and PTX is assembled by whatever driver the user has.
+TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(__cvta_generic_to_global(global))
+               : "memory");
 }
 
 TN_KERNEL_INLINE void start_copy(uint32_t* shared, const uint32_t* global) {
@@ -113,7 +110,7 @@ TN_KERNEL_INLINE void wait_for_copies(int pending) {
 
 #else
 
-TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global, bool) {
+TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global) {
   *shared = bits_as<Pack>(__ldg(static_cast<const uint4*>(global)));
 }
 

@@ -132,12 +132,11 @@ class Ring {
     end_copies();
   }
 
-  // `applied`: the slot keeps this pack until it is applied, so nothing reads it again.
+  // `applied`: the slot keeps this pack until it is applied.
   TN_KERNEL_INLINE void fill(const Slot& slot, const Stop& stop, bool applied) const {
     const auto copy = [&](int index, const void* tensor) {
       const Bits<T>* from = at(tensor, stop);
-      if (kAligned || stop.offset < job_.whole_below)
-        return start_copy(slot.pack(index), from, applied);
+      if (kAligned || stop.offset < job_.whole_below) return start_copy(slot.pack(index), from);
       *slot.pack(index) = bits_as<Pack>(Lanes<Bits<T>, kLanes<T>>::of(
           [&](int i) { return stop.live >> i & 1 ? from[i] : Bits<T>{}; }));
     };

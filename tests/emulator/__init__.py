@@ -1,9 +1,13 @@
 """Builds csrc/cuda for the CPU, and pretends to be a device."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
+import re
+import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 
@@ -70,11 +74,15 @@ class _Limits(ctypes.Structure):
     ]
 
 
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_bool)
+
+
 class Settings(ctypes.Structure):
     _fields_ = [
         ("device", _Limits),
         *((f.name, ctypes.c_int) for f in dataclasses.fields(Machine)),
         *((name, ctypes.c_int) for name in ("seed", "refuse", "launches", "examinations")),
+        ("on_launch", _OnLaunch),
     ]
 
 
@@ -99,3 +107,35 @@ def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, path=None):
         limits, **dataclasses.asdict(machine), seed=seed, refuse=refuse, launches=0, examinations=0
     )
     return settings
+
+
+class Launch(NamedTuple):
+    kernel: str
+    clustered: bool
+    cooperative: bool
+
+
+@functools.cache
+def kernels():
+    """The name of every kernel that is compiled, by its distance from the settings in memory."""
+    table = subprocess.check_output(["nm", "--demangle", library()], text=True)
+    origin = int(re.search(r"^(\w+) \w emulator_settings$", table, re.MULTILINE)[1], 16)
+    table = re.sub(r"torchnorm::|cuda::|\(anonymous namespace\)::", "", table)
+    found = re.findall(r"^(\w+) [tTW] (?:void )?(\w+_kernel\b[^{\n]*\))$", table, re.MULTILINE)
+    return {int(address, 16) - origin: name for address, name in found}
+
+
+@contextlib.contextmanager
+def recorded(settings):
+    """Gives a list that each Launch is added to."""
+    launches, names = [], kernels()
+
+    def record(address, cluster, cooperative):
+        name = names.get(address - ctypes.addressof(settings), "unknown")
+        launches.append(Launch(name, cluster > 1, cooperative))
+
+    settings.on_launch = _OnLaunch(record)
+    try:
+        yield launches
+    finally:
+        settings.on_launch = _OnLaunch()

@@ -30,6 +30,7 @@ struct Settings {
   int seed;
   int refuse;  // clusters and cooperative launches, as under MPS
   int launches, examinations;
+  void (*on_launch)(const void* kernel, int cluster, bool cooperative);  // may be null
 };
 
 extern "C" {
@@ -259,9 +260,7 @@ void store_pack(void* global, const Pack& pack) {
   memcpy(global, &pack, sizeof(pack));
 }
 
-void start_copy(Pack* shared, const void* global, bool) {
-  queue_copy(shared, global, sizeof(Pack));
-}
+void start_copy(Pack* shared, const void* global) { queue_copy(shared, global, sizeof(Pack)); }
 void start_copy(uint32_t* shared, const uint32_t* global) { queue_copy(shared, global, 4); }
 void end_copies() { ++self().batches; }
 
@@ -298,7 +297,7 @@ Context enter_device(int index) {
   return {index, emulator_settings.device, nullptr};
 }
 
-bool emulate(const Launch& launch, const std::function<void()>& kernel) {
+bool emulate(const void* address, const Launch& launch, const std::function<void()>& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const Device& device = emulator_settings.device;
@@ -315,6 +314,8 @@ bool emulate(const Launch& launch, const std::function<void()>& kernel) {
     throw std::runtime_error("emulator: the launch exceeds the device's limits");
   }
   if (emulator_settings.refuse && (launch.cooperative || launch.cluster > 1)) return false;
+  if (emulator_settings.on_launch)
+    emulator_settings.on_launch(address, launch.cluster, launch.cooperative);
 
   std::mt19937 random(emulator_settings.seed * 7919u + emulator_settings.launches++);
   const int together = launch.cooperative ? launch.blocks : launch.cluster;

@@ -53,7 +53,7 @@ const S* in_cluster_block(const S* own, int rank) {
 inline Pack load_pack(const Pack* shared) { return *shared; }
 void store_pack(void* global, const Pack& pack);
 
-void start_copy(Pack* shared, const void* global, bool transient);
+void start_copy(Pack* shared, const void* global);
 void start_copy(uint32_t* shared, const uint32_t* global);
 void end_copies();
 void wait_for_copies(int pending);
@@ -81,12 +81,12 @@ uint32_t narrow_pair(T, float low, float high) {
   return T::template narrow<uint32_t>(low) | T::template narrow<uint32_t>(high) << 16;
 }
 
-bool emulate(const Launch& launch, const std::function<void()>& kernel);
+bool emulate(const void* address, const Launch& launch, const std::function<void()>& kernel);
 
 template <class... Arguments>
 bool launch(void (*kernel)(Arguments...), const Launch& launch, const Context&,
             std::type_identity_t<Arguments>... arguments) {
-  return emulate(launch, [&] { kernel(arguments...); });
+  return emulate(reinterpret_cast<const void*>(kernel), launch, [&] { kernel(arguments...); });
 }
 
 }  // namespace torchnorm::cuda
