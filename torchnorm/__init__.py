@@ -7,6 +7,7 @@ from torchnorm.conversion import convert, report, revert
 from torchnorm.layers.batch_norm import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
 from torchnorm.layers.group_norm import GroupNorm
 from torchnorm.layers.sync_batch_norm import SyncBatchNorm
+from torchnorm.optimization import optimize
 from torchnorm.scalers import MinMaxScaler, StandardScaler, Whitening
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "Whitening",
     "convert",
     "functional",
+    "optimize",
     "report",
     "revert",
     "tuning",

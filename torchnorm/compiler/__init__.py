@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch._inductor import config
 
-from torchnorm.compiler.fusion import Counts, fuse
+from torchnorm.compiler.fusion import Counts, Finding, fuse
 from torchnorm.compiler.norms import normalise
 
 __all__ = ["backend"]
@@ -60,6 +60,15 @@ def _inner_backend(
     return torch._TorchCompileWrapper(inner, mode, rest, None)
 
 
+def rewrite(graph: fx.GraphModule) -> list[Finding]:
+    """The whole graph pass, for the backend and `optimize` alike."""
+    # A checkpointed region, for one, is a graph of its own.
+    graphs = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+    findings = [finding for module in graphs for finding in fuse(module)]
+    _log.info("%s", Counts.of(findings))
+    return findings
+
+
 def backend(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -73,9 +82,5 @@ def backend(
     torch.compile, or None to run it as it is. `mode` and the other options go to that backend.
     """
     inner = _inner_backend(example_inputs, mode, options or {})
-    counts = Counts()
-    for module in graph.modules():  # a checkpointed region, for one, is a graph of its own
-        if isinstance(module, fx.GraphModule):
-            fuse(module, counts)
-    _log.info("%s", counts)
+    rewrite(graph)
     return inner(graph, example_inputs)

@@ -5,7 +5,7 @@ doubt stays as it is.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
@@ -25,28 +25,46 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 
 
 @dataclasses.dataclass
-class Counts:
-    norms: int = 0
-    adds: int = 0
-    activations: int = 0
+class Finding:
+    """What has become of one norm."""
+
+    layer: int | None  # the id of the module that called it
+    steps: list[str] = dataclasses.field(default_factory=list)  # that it has absorbed
+
+    def note(self) -> str:
+        return f"fused with {', '.join(self.steps)}" if self.steps else "nothing to fuse"
+
+
+class Counts(NamedTuple):
+    norms: int
+    adds: int
+    activations: int
+
+    @classmethod
+    def of(cls, findings: list[Finding]) -> "Counts":
+        steps = [step for finding in findings for step in finding.steps]
+        return cls(len(findings), steps.count("add"), len(steps) - steps.count("add"))
 
     def __str__(self) -> str:
         return f"{self.norms} norms, fused with {self.adds} adds and {self.activations} activations"
 
 
-def fuse(module: GraphModule, counts: Counts) -> None:
-    graph = module.graph
+def fuse(module: GraphModule) -> list[Finding]:
+    graph, findings = module.graph, []
     # Dynamo leaves a node wherever Python asked about a tensor, and that would count as a user.
     for node in reversed(graph.nodes):
         if not node.users and nodes.name(node) in ("size", "getattr", "getitem"):
             graph.erase_node(node)
     for norm in [node for node in graph.nodes if norms.rewrite(node)]:
-        counts.norms += 1
+        findings.append(finding := Finding(nodes.layer(norm)))
         if norm.kwargs.get("activation", "identity") == "identity":
-            counts.adds += norm.kwargs.get("residual") is None and _absorb_add(norm)
-            counts.activations += _absorb_activation(norm)
+            if norm.kwargs.get("residual") is None and _absorb_add(norm):
+                finding.steps.append("add")
+            if _absorb_activation(norm):
+                finding.steps.append(str(norm.kwargs["activation"]))
     graph.lint()
     module.recompile()
+    return findings
 
 
 def _next_user(norm: Node) -> Node | None:

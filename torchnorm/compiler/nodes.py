@@ -42,6 +42,13 @@ def name(node: Node) -> str:
     return found if any(getattr(space, found, None) is node.target for space in _NAMESPACES) else ""
 
 
+def layer(node: Node) -> int | None:
+    """The id of the innermost module in whose call the node was traced."""
+    keys = list(node.meta.get("nn_module_stack", ()))
+    found = keys[-1].partition("@")[0] if keys else ""
+    return int(found) if found.isdigit() else None
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """By name and with defaults, for a call to a function that is written in Python."""
     bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
