@@ -159,7 +159,7 @@ def cuda_library(nvcc: str, architectures: Sequence[str]) -> Library:
 def cpu_library(instruction_set: str) -> Library:
     command = cxx_command(*VECTORISE_FLAGS, *INSTRUCTION_SETS[instruction_set])
     # Templates from the standard library must not be shared with code for another instruction set.
-    units = [Unit("backend", CSRC / "cpu" / "backend.cpp", command)]
+    units = [Unit(path.stem, path, command) for path in sorted(CSRC.glob("cpu/*.cpp"))]
     return cxx_library(f"_cpu_{instruction_set}", units, "-Wl,-Bsymbolic")
 
 

@@ -57,16 +57,21 @@ struct Activation {
 
 inline constexpr double kLog2E = 1.44269504088896340736;
 
-// ReLU, LeakyReLU and ReLU6. One bit, the gate, tells the derivative.
+// ReLU, LeakyReLU, ReLU6 and PReLU. One bit, the gate, tells the derivative.
 template <class V>
 struct Piecewise {
-  using Scalar = ScalarOf<V>;
-  Scalar slope;
+  V slope;
   bool leaks, capped;
 
   TN_KERNEL_INLINE explicit Piecewise(const Activation& activation)
-      : slope(static_cast<Scalar>(activation.parameter)),
+      : slope(splat<V>(activation.parameter)),
         leaks(activation.curve == Curve::kLeakyRelu),
+        capped(activation.curve == Curve::kRelu6) {}
+
+  // With a slope for each lane, as PReLU needs.
+  TN_KERNEL_INLINE Piecewise(const Activation& activation, const V& slopes)
+      : slope(slopes),
+        leaks(activation.curve == Curve::kLeakyRelu || activation.curve == Curve::kPrelu),
         capped(activation.curve == Curve::kRelu6) {}
 
   TN_KERNEL_INLINE auto closed(const V& z) const {
@@ -82,7 +87,7 @@ struct Piecewise {
   // A closed gate selects zero; multiplying by zero would turn an infinity into NaN.
   template <class Mask>
   TN_KERNEL_INLINE V gated(const Mask& closed, const V& v) const {
-    return leaks ? select(closed, v * splat<V>(slope), v) : select(closed, V{}, v);
+    return leaks ? select(closed, v * slope, v) : select(closed, V{}, v);
   }
 };
 

@@ -95,6 +95,12 @@ struct PerChannel {
   DType dtype = DType::kFloat32;
   int64_t sample_stride = 0;  // zero if all samples share the vector
 
+  // load() and store() see only the first sample's vector.
+  TN_INLINE PerChannel of_sample(int64_t sample) const {
+    const int64_t bytes = data ? sample * sample_stride * element_bytes(dtype) : 0;
+    return {static_cast<char*>(data) + bytes, stride, dtype, sample_stride};
+  }
+
   TN_INLINE double load(int64_t channel, double if_absent = 0) const {
     if (!data) return if_absent;
     return with_dtype(dtype, [&](auto tag) -> double {

@@ -22,6 +22,25 @@ TN_KERNEL_INLINE Sums<V> merge(const Sums<V>& a, const Sums<V>& b) {
   return {a.first + b.first, a.second + b.second};
 }
 
+// PReLU's backward reduction has a third, which is the gradient of the channel's slope.
+template <class V>
+struct SlopeSums : Sums<V> {
+  V third;
+};
+
+template <class V>
+TN_KERNEL_INLINE SlopeSums<V> merge(const SlopeSums<V>& a, const SlopeSums<V>& b) {
+  return {{a.first + b.first, a.second + b.second}, a.third + b.third};
+}
+
+// Calls f with the same member of each of the arguments, for every member that the first one has.
+template <class F, class S, class... Others>
+TN_KERNEL_INLINE void for_each_sum(F&& f, S& sums, Others&... others) {
+  f(sums.first, others.first...);
+  f(sums.second, others.second...);
+  if constexpr (requires { sums.third; }) f(sums.third, others.third...);
+}
+
 // The variance is the biased one. Python sees these as rows of three float64.
 struct Moments {
   double count, mean, variance;

@@ -4,27 +4,20 @@
 //   reduce    settle() turns the sums of a tile's channel into a Total
 //   finalise  a set's term()s are merged and handed to conclude(); recall() stands in for this
 //             when the totals are already known
-//   apply     applying() gives a channel's coefficients from its set's Total
+//   apply     applying() gives a channel's coefficients from its set's Total, and extended() adds
+//             those that only some epilogues need
 // The forward reduction starts from Samples, the backward one from normalising(). What the passes
 // do once per element is in steps.h.
 #pragma once
 
-#include <cmath>
-
 #include "common/activation.h"
-#include "common/moments.h"
+#include "common/coefficients.h"
+#include "common/running.h"
 
 namespace torchnorm {
 
-template <class V>
-struct Coefficients {
-  V centre, unit;   // u = (x - centre) * unit
-  V scale, shift;   // z = (x - centre) * scale + shift
-  V slope, offset;  // grad_input = g * scale + u * slope + offset
-};
-
 // What both passes take. Tensors of the input's shape share its dtype and layout.
-struct Call {
+struct Call : Affine {
   Shape shape;
   DType dtype = DType::kFloat32;
   const void* input = nullptr;
@@ -33,66 +26,21 @@ struct Call {
   // One bit per element, set where a piecewise activation is closed. With them the backward pass
   // does without the residual. Their order is the backend's own business.
   uint8_t* gates = nullptr;
-  // With groups they may differ by sample. Both are then present, in float32 or float64.
-  PerChannel weight, bias;
   PerChannel slopes;  // PReLU's, of any sign; with stride 0 if there is only one
   Activation activation;
-  double eps = 0;
 
-  // The centre is the mean rounded to A; what the rounding lost is folded into the shift.
-  template <class A>
-  TN_INLINE Coefficients<A> normalising(int64_t channel, const Moments& moments) const {
-    const double unit = 1 / sqrt(moments.variance + eps);
-    const double scale = unit * weight.load(channel, 1);
-    const A centre = static_cast<A>(moments.mean);
-    const double shift = bias.load(channel) - (moments.mean - centre) * scale;
-    return {centre, static_cast<A>(unit), static_cast<A>(scale), static_cast<A>(shift), 0, 0};
+  TN_INLINE bool by_sample() const { return weight.sample_stride || bias.sample_stride; }
+  TN_INLINE double leak(int64_t channel) const {
+    return slopes.load(channel, activation.parameter);
   }
 };
 
 // A byte for every 16 of the input, and a word to spare so that backends can use whole words.
 inline int64_t gate_bytes(int64_t input_bytes) { return input_bytes / 16 + 8; }
 
-struct Running {
-  PerChannel mean, variance;
-  int64_t* batches = nullptr;
-  double momentum = 0;
-  // Average over all batches. Every channel then reads `batches`, so the backend must not call
-  // count_batch() until they are all done.
-  bool cumulative = false;
-  // Added to the batch's mean: the bias of a convolution, which was left out of the input.
-  PerChannel offset = {};
-
-  TN_INLINE double factor() const {
-    return cumulative ? 1 / static_cast<double>(*batches + 1) : momentum;
-  }
-
-  // A channel whose new values would not be finite keeps its old ones.
-  TN_INLINE void update(int64_t channel, const Moments& batch) const {
-    if (mean.data) update(channel, batch, mean.load(channel), variance.load(channel));
-  }
-
-  TN_INLINE void update(int64_t channel, const Moments& batch, double old_mean,
-                        double old_variance) const {
-    const double factor = this->factor();
-    const double unbiased = batch.variance * (batch.count / (batch.count - 1));
-    const double new_mean = old_mean * (1 - factor) + batch.mean * factor;
-    const double new_variance = old_variance * (1 - factor) + unbiased * factor;
-    const bool sound = (batch.count >= 2) & mean.holds(new_mean) & variance.holds(new_variance);
-    mean.store(channel, sound ? new_mean : old_mean);
-    variance.store(channel, sound ? new_variance : old_variance);
-  }
-
-  TN_INLINE void count_batch(const Moments& batch) const {
-    if (batches && batch.count >= 2) ++*batches;
-  }
-};
-
 // A BatchNorm with known statistics, which the residual goes through before it is added.
-struct ResidualNorm {
+struct ResidualNorm : Affine {
   const Moments* statistics = nullptr;  // by channel; null if the residual is added as it is
-  PerChannel weight, bias;
-  double eps = 0;
 };
 
 struct Forward : Call {
@@ -113,7 +61,10 @@ struct Forward : Call {
   ResidualNorm residual_norm;  // only with gates, or with no activation
 
   TN_INLINE bool has_residual() const { return residual || gates; }
-  TN_INLINE bool reduces() const { return batch_statistics && !gathered; }
+  TN_INLINE bool has_second_branch() const { return residual_norm.statistics != nullptr; }
+  // Whether the pass comes by new statistics, which then go into the running ones.
+  TN_INLINE bool measures() const { return batch_statistics && !totals_given; }
+  TN_INLINE bool reduces() const { return measures() && !gathered; }
   TN_INLINE bool applies() const { return output != nullptr; }
 
   template <class A>
@@ -134,7 +85,7 @@ struct Forward : Call {
   }
 
   TN_INLINE Moments recall(int64_t set, bool commits) const {
-    if (batch_statistics) return totals[set];
+    if (batch_statistics || totals_given) return totals[set];
     const Moments stored{1, running.mean.load(set), running.variance.load(set)};
     if (commits && totals) totals[set] = stored;
     return stored;
@@ -143,6 +94,16 @@ struct Forward : Call {
   template <class A>
   TN_INLINE Coefficients<A> applying(int64_t, int64_t channel, const Moments& total) const {
     return normalising<A>(channel, total);
+  }
+
+  template <class A>
+  TN_INLINE ExtendedCoefficients<A> extended(int64_t channel, Coefficients<A> c) const {
+    Coefficients<A> other{0, 1, 1, 0, 0, 0};
+    if (has_second_branch()) {
+      other = residual_norm.normalising<A>(channel, residual_norm.statistics[channel]);
+      c.shift += other.shift;
+    }
+    return {c, static_cast<A>(leak(channel)), other.centre, other.scale};
   }
 };
 
@@ -168,10 +129,40 @@ struct Backward : Call {
   bool totals_given = false;
 
   TN_INLINE bool has_residual() const { return residual || grad_residual || gates; }
+  TN_INLINE bool has_second_branch() const { return other_grad_output != nullptr; }
+  TN_INLINE bool by_sample() const {
+    return Call::by_sample() || grad_weight.sample_stride || grad_bias.sample_stride;
+  }
   TN_INLINE bool wants_parameters() const { return grad_weight.data || grad_bias.data; }
   TN_INLINE bool applies() const { return grad_input || grad_residual; }
   TN_INLINE bool reduces() const {
-    return !totals_given && (wants_parameters() || totals || (batch_statistics && grad_input));
+    return !totals_given &&
+           (wants_parameters() || grad_slopes.data || totals || (batch_statistics && grad_input));
+  }
+
+  // The input is null when no result depends on it. The steps may still read it, for a sum that
+  // nothing uses, so a backend puts this in its place.
+  TN_INLINE const void* readable_input() const { return input ? input : grad_output; }
+
+  // The pass in which the per-channel vectors are that sample's.
+  TN_INLINE Backward of_sample(int64_t sample) const {
+    Backward pass = *this;
+    pass.weight = weight.of_sample(sample);
+    pass.bias = bias.of_sample(sample);
+    pass.grad_weight = grad_weight.of_sample(sample);
+    pass.grad_bias = grad_bias.of_sample(sample);
+    return pass;
+  }
+
+  // What is left to apply once grad_residual is written. Exact if the activation is ReLU or none.
+  TN_INLINE Backward from_grad_residual() const {
+    Backward pass = *this;
+    pass.grad_output = grad_residual;
+    pass.other_grad_output = pass.residual = pass.grad_residual = nullptr;
+    pass.gates = nullptr;
+    pass.rectified = false;
+    pass.activation = {};
+    return pass;
   }
 
   // With several sets to a channel, the backend adds up each channel's Totals and calls
@@ -219,6 +210,11 @@ struct Backward : Call {
     c.slope = static_cast<A>(slope);
     c.offset = static_cast<A>(-total.first * share - slope * (moments.mean - c.centre) * c.unit);
     return c;
+  }
+
+  template <class A>
+  TN_INLINE ExtendedCoefficients<A> extended(int64_t channel, const Coefficients<A>& c) const {
+    return {c, static_cast<A>(leak(channel)), 0, 1};
   }
 
  private:

@@ -1,64 +1,48 @@
 // All that the passes do once per element, for every device.
 //
-// A backend walks a tile and calls reduce() or apply() for each vector of elements. `at` is its
-// view of that vector:
+// A backend walks a tile and calls reduce() or apply() for each vector of elements, with the
+// CoefficientsFor and SumsFor its epilogue. `at` is its view of that vector:
 //   input(), residual(), grad_output()   load it, widened
 //   store(tensor, v)                     round and store the lanes inside the tile
 //   gates(), store_gates(mask)           the saved gates
 //   counted(v)                           zero the lanes outside the tile or outside the mask
 //   unmasked(v)                          zero the lanes outside the mask
+// and, only if kAddsGradients:
+//   other_grad_output()                  load it, widened
+//   rounded(v)                           round to the tensors' type, and widen again
 #pragma once
 
-#include "common/passes.h"
+#include "common/epilogue.h"
 
 namespace torchnorm {
 
-// What a kernel is compiled for; all else is decided at run time. Each backend picks its cases.
-enum class Epilogue : int {
-  kNone,
-  kAddRelu,  // a residual, then ReLU
-  kAny,      // any activation, residual and mask
-  kRelu,     // the first of the cases below; nvcc needs it to have a name
-};
-
-// The cases after kAny: one activation, with no residual.
-constexpr Epilogue only(Curve curve) {
-  return Epilogue{static_cast<int>(Epilogue::kAny) + static_cast<int>(curve)};
+// Calls f(curve) if the activation is piecewise, and returns whether it is.
+template <Epilogue E, class C, class F>
+TN_KERNEL_INLINE bool if_piecewise(const Call& call, const C& c, F&& f) {
+  using V = decltype(c.centre);
+  const Activation activation = activation_of<E>(call);
+  if constexpr (E == Epilogue::kNormAdd || E == Epilogue::kTwoGradients) {
+    if (call.activation.curve != Curve::kRelu) return false;
+    f(Piecewise<V>({Curve::kRelu, 0}));
+  } else if (!activation.piecewise()) {
+    return false;
+  } else if constexpr (kHasSlopes<E>) {
+    f(Piecewise<V>(activation, c.leak));
+  } else {
+    f(Piecewise<V>(activation));
+  }
+  return true;
 }
 
-template <Epilogue E>
-using EpilogueTag = std::integral_constant<Epilogue, E>;
-
-// Whether there may be a residual, and so gates.
-template <Epilogue E>
-inline constexpr bool kAdds = E == Epilogue::kAddRelu || E == Epilogue::kAny;
-
-// The forward statistics depend on the mask alone.
-template <Epilogue E, class Pass>
-inline constexpr Epilogue kReducingEpilogue =
-    Pass::kBackward || E == Epilogue::kAny ? E : Epilogue::kNone;
-
-template <class Pass>
-bool has_epilogue(const Pass& pass) {
-  return pass.mask || pass.has_residual() || pass.activation.curve != Curve::kIdentity;
-}
-
-// As much of it as E makes known to the compiler.
-template <Epilogue E>
-TN_KERNEL_INLINE Activation activation_of(const Call& call) {
-  if (E == Epilogue::kAny) return call.activation;
-  if (E == Epilogue::kAddRelu) return {Curve::kRelu, 0};
-  const int curve =
-      E == Epilogue::kNone ? 0 : static_cast<int>(E) - static_cast<int>(Epilogue::kAny);
-  return {Curve{curve}, call.activation.parameter};
-}
-
-// The backward pass recomputes the activation's argument with this very function.
-template <Epilogue E, class At, class V>
-TN_KERNEL_INLINE V preactivation(const Call& call, const At& at, const V& centred,
-                                 const Coefficients<V>& c) {
-  const V z = mad(centred, c.scale, c.shift);
-  return kAdds<E> && call.residual ? z + at.residual() : z;
+// The activation's argument. The backward pass recomputes it with this very function.
+template <Epilogue E, class Pass, class At, class C>
+TN_KERNEL_INLINE auto preactivation(const Pass& pass, const At& at, const C& c) {
+  const auto z = mad(at.input() - c.centre, c.scale, c.shift);
+  if constexpr (kNormalisesResidual<E> && !Pass::kBackward) {
+    return pass.residual ? mad(at.residual() - c.residual_centre, c.residual_scale, z) : z;
+  } else {
+    return kAdds<E> && pass.residual ? z + at.residual() : z;
+  }
 }
 
 template <Epilogue E, class At, class V>
@@ -69,34 +53,46 @@ TN_KERNEL_INLINE void reduce(const Forward&, const At& at, const Coefficients<V>
   sums = {sums.first + u, mad(u, u, sums.second)};
 }
 
-template <Epilogue E, class At, class V>
-TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const Coefficients<V>& c) {
-  V z = preactivation<E>(pass, at, at.input() - c.centre, c);
-  const Activation activation = activation_of<E>(pass);
-  if (activation.piecewise()) {
-    const Piecewise<V> curve(activation);
+template <Epilogue E, class At, class C>
+TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const C& c) {
+  using V = decltype(c.centre);
+  V z = preactivation<E>(pass, at, c);
+  [[maybe_unused]] const bool done = if_piecewise<E>(pass, c, [&](const auto& curve) {
     if (kAdds<E> && pass.gates) at.store_gates(curve.closed(z));
     z = curve.value(z);
-  } else if constexpr (E >= Epilogue::kAny) {
-    if (activation.smooth()) {
+  });
+  if constexpr (kGeneral<E> || kOnlySmooth<E>) {
+    const Activation activation = activation_of<E>(pass);
+    if (!done && activation.curve != Curve::kIdentity)
       z = with_smooth<V>(activation, [&](auto curve) { return curve.value(z); });
-    }
   }
   at.store(pass.output, at.unmasked(z));
 }
 
-// The gradient before the activation.
-template <Epilogue E, class At, class V>
-TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coefficients<V>& c) {
-  const V g = at.grad_output();
-  const auto z = [&] { return preactivation<E>(pass, at, at.input() - c.centre, c); };
-  const Activation activation = activation_of<E>(pass);
-  if (activation.piecewise()) {
-    const Piecewise<V> curve(activation);
-    if (kAdds<E> && pass.gates) return curve.gated(at.gates(), g);
-    return curve.gated(curve.closed(kAdds<E> && pass.rectified ? at.residual() : z()), g);
-  } else if constexpr (E >= Epilogue::kAny) {
-    if (activation.smooth()) {
+// The gradient of the output. A sum of two is rounded, as autograd's own sum would be.
+template <Epilogue E, class At>
+TN_KERNEL_INLINE auto outer_gradient([[maybe_unused]] const Backward& pass, const At& at) {
+  if constexpr (kAddsGradients<E>) {
+    if (E == Epilogue::kTwoGradients || pass.other_grad_output)
+      return at.rounded(at.grad_output() + at.other_grad_output());
+  }
+  return at.grad_output();
+}
+
+// The gradient before the activation, from `g` after it.
+template <Epilogue E, class At, class C, class V>
+TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const C& c, V g) {
+  const auto z = [&] { return preactivation<E>(pass, at, c); };
+  [[maybe_unused]] const bool done = if_piecewise<E>(pass, c, [&](const auto& curve) {
+    if (kAdds<E> && pass.gates) {
+      g = curve.gated(at.gates(), g);
+    } else {
+      g = curve.gated(curve.closed(kAdds<E> && pass.rectified ? at.residual() : z()), g);
+    }
+  });
+  if constexpr (kGeneral<E> || kOnlySmooth<E>) {
+    const Activation activation = activation_of<E>(pass);
+    if (!done && activation.curve != Curve::kIdentity) {
       const V argument = z();
       return g * with_smooth<V>(activation, [&](auto curve) { return curve.derivative(argument); });
     }
@@ -104,17 +100,29 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const Coef
   return g;
 }
 
-template <Epilogue E, class At, class V>
-TN_KERNEL_INLINE void reduce(const Backward& pass, const At& at, const Coefficients<V>& c,
-                             Sums<V>& sums) {
-  const V g = at.counted(inner_gradient<E>(pass, at, c));
+// Returns the gradient before the activation. A backend that keeps it may apply from that, with no
+// epilogue.
+template <Epilogue E, class At, class C, class S>
+TN_KERNEL_INLINE auto reduce(const Backward& pass, const At& at, const C& c, S& sums) {
+  using V = decltype(c.centre);
+  const V outer = outer_gradient<E>(pass, at);
+  const V g = at.counted(inner_gradient<E>(pass, at, c, outer));
   const V u = at.counted((at.input() - c.centre) * c.unit);
-  sums = {sums.first + g, mad(g, u, sums.second)};
+  sums.first = sums.first + g;
+  sums.second = mad(g, u, sums.second);
+  if constexpr (kHasSlopes<E>) {
+    if (E == Epilogue::kPrelu || pass.grad_slopes.data) {
+      const V z = preactivation<E>(pass, at, c);
+      sums.third = sums.third + at.counted(select(z >= V{}, V{}, outer * z));
+    }
+  }
+  return g;
 }
 
-template <Epilogue E, class At, class V>
-TN_KERNEL_INLINE void apply(const Backward& pass, const At& at, const Coefficients<V>& c) {
-  const V g = inner_gradient<E>(pass, at, c);
+template <Epilogue E, class At, class C>
+TN_KERNEL_INLINE void apply(const Backward& pass, const At& at, const C& c) {
+  using V = decltype(c.centre);
+  const V g = inner_gradient<E>(pass, at, c, outer_gradient<E>(pass, at));
   if constexpr (kAdds<E>) {
     if (pass.grad_residual) at.store(pass.grad_residual, at.unmasked(g));
     if (!pass.grad_input) return;

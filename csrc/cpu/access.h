@@ -45,6 +45,12 @@ struct Access {
     return load(pass.residual);
   }
   V grad_output() const { return load(pass.grad_output); }
+  V other_grad_output() const {
+    prefetch_from<3>(pass.other_grad_output, stretch.next);
+    return load(pass.other_grad_output);
+  }
+
+  V rounded(V v) const { return widen_vector<T>(narrow_vector<T>(v)); }
 
   void store(void* tensor, V v) const {
     T* to = static_cast<T*>(tensor) + offset;
@@ -60,7 +66,7 @@ struct Access {
   }
 
   V unmasked(V v) const {
-    return E == Epilogue::kAny && pass.mask ? select(mask_from_bits<T>(valid), v, V{}) : v;
+    return kGeneral<E> && pass.mask ? select(mask_from_bits<T>(valid), v, V{}) : v;
   }
 
   V counted(V v) const { return unmasked(kWhole ? v : select(lane_numbers<T>() < count, v, V{})); }
@@ -106,6 +112,17 @@ struct Access {
     asm volatile("");  // or gcc finds that the callers have no effect, and drops the calls
   }
 };
+
+// reduce(), which also hands on what applying would otherwise have to work out again.
+template <class T, Epilogue E, class Pass, bool kWhole, class C, class S>
+void reduce_at(const Access<T, E, Pass, kWhole>& at, const C& c, S& sums) {
+  at.template prefetch<3>();
+  if constexpr (E == Epilogue::kTwoGradients) {
+    at.store(at.pass.grad_residual, reduce<E>(at.pass, at, c, sums));
+  } else {
+    reduce<E>(at.pass, at, c, sums);
+  }
+}
 
 // Calls f(i, whole, count) for the vector at each i in [begin, end).
 template <class T, class F>

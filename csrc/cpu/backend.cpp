@@ -1,14 +1,11 @@
 // The CPU backend: schedules tiles on torch's threads. Compiled once per instruction set.
 #include "common/backend.h"
 
-#include <vector>
-
 #include "cpu/covariance.h"
 #include "cpu/extremes.h"
+#include "cpu/kernels.h"
 #include "cpu/pages.h"
-#include "cpu/short_sets.h"
 #include "cpu/transpose.h"
-#include "cpu/worker.h"
 
 namespace torchnorm::cpu {
 namespace {
@@ -21,19 +18,22 @@ void prepare_output(const Call& call, void* output) {
 // The same pass with its weight and bias as channels.h wants them.
 template <class Pass>
 Pass with_float64_affine(Pass pass, Scratch<double>& scratch) {
-  const int64_t channels = pass.shape.channels;
-  double* values = scratch.reserve(2 * channels);
-  const auto convert = [&](PerChannel& vector, double* to, double if_absent) {
-    const PerChannel from = vector;
-    if (is_plain<float>(from)) {
-      std::copy_n(static_cast<const float*>(from.data), channels, to);
-    } else {
-      for (int64_t i = 0; i < channels; ++i) to[i] = from.load(i, if_absent);
+  const int64_t channels = pass.shape.channels, samples = pass.by_sample() ? pass.shape.samples : 1;
+  double* values = scratch.reserve(2 * samples * channels);
+  const auto convert = [&](PerChannel& vector, double* first, double if_absent) {
+    for (int64_t sample = 0; sample < samples; ++sample) {
+      const PerChannel from = vector.of_sample(sample);
+      double* to = first + sample * channels;
+      if (is_plain<float>(from)) {
+        std::copy_n(static_cast<const float*>(from.data), channels, to);
+      } else {
+        for (int64_t i = 0; i < channels; ++i) to[i] = from.load(i, if_absent);
+      }
     }
-    vector = {to, 1, DType::kFloat64};
+    vector = {first, 1, DType::kFloat64, samples > 1 ? channels : 0};
   };
   convert(pass.weight, values, 1);
-  convert(pass.bias, values + channels, 0);
+  convert(pass.bias, values + samples * channels, 0);
   return pass;
 }
 
@@ -57,14 +57,12 @@ class Schedule {
       : pass_(with_float64_affine(pass, affine_)),
         shape_(pass.shape),
         host_(host),
-        plan_(make_plan(pass, Pass::kBackward ? 2 : 1, host.threads)) {}
+        plan_(make_plan(pass_, Pass::kBackward ? 2 : 1, host.threads)),
+        parameters_(pass_, plan_) {}
 
   void run() {
-    if constexpr (Pass::kBackward) {
-      if (pass_.sums_parameters_apart()) parameters_.resize(plan_.threads * shape_.channels);
-    }
     if (plan_.short_sets) {
-      run_short_sets();
+      with_kernels([&](auto kernels) { kernels.run_short_sets(pass_, plan_, host_, parameters_); });
     } else if (!pass_.reduces()) {
       if (pass_.applies()) apply_known();
     } else if (plan_.tiling.parts == 1) {
@@ -72,9 +70,7 @@ class Schedule {
     } else {
       reduce_all_then_apply();
     }
-    if constexpr (Pass::kBackward) {
-      if (pass_.sums_parameters_apart()) store_parameters();
-    }
+    if constexpr (Pass::kBackward) parameters_.store(pass_);
   }
 
  private:
@@ -84,12 +80,20 @@ class Schedule {
     Scratch<Total> totals;
   };
 
+  template <class F>
+  auto with_kernels(F&& f) const {
+    return with_dtype(pass_.dtype, [&](auto dtype) {
+      return f(Kernels<typename decltype(dtype)::type, Pass>{});
+    });
+  }
+
   // Each thread gets the same tiles every time, which keeps results and caches repeatable.
   template <class F>
   void for_each_tile(bool backwards, F&& f) const {
     const Tiling& tiling = plan_.tiling;
     host_.parallel(plan_.threads, [&](int64_t index) {
-      Thread thread{index, make_worker(pass_, plan_), {}};
+      Thread thread{
+          index, with_kernels([&](auto kernels) { return kernels.make_worker(pass_, plan_); }), {}};
       const int64_t begin = tiling.tiles() * index / plan_.threads;
       const int64_t end = tiling.tiles() * (index + 1) / plan_.threads;
       for (int64_t i = begin; i < end; ++i) {
@@ -100,28 +104,13 @@ class Schedule {
     });
   }
 
-  void reduce(Thread& thread, const Tile& tile, Total* partials) {
-    Total* parameters =
-        parameters_.empty() ? nullptr : &parameters_[thread.index * shape_.channels + tile.channel];
-    thread.worker->reduce(tile, partials, parameters);
+  void reduce(Thread& thread, const Tile& tile, int64_t part, Total* partials) {
+    thread.worker->reduce(tile, partials,
+                          parameters_.slots(thread.index, part, tile.sample, tile.channel));
   }
 
   int64_t first_set(const Tile& tile) const { return shape_.set(tile.sample, tile.channel); }
   int64_t sets(const Tile& tile) const { return tile.channels / shape_.group; }
-
-  void run_short_sets() {
-    const auto run = [&](const auto& sets) {
-      host_.parallel(plan_.threads, [&](int64_t index) {
-        sets.run(shape_.sets() * index / plan_.threads, shape_.sets() * (index + 1) / plan_.threads,
-                 parameters_.empty() ? nullptr : &parameters_[index * shape_.channels]);
-      });
-    };
-    with_dtype(pass_.dtype, [&](auto dtype) {
-      using T = typename decltype(dtype)::type;
-      if (has_epilogue(pass_)) return run(ShortSets<T, Epilogue::kAny, Pass>(pass_));
-      run(ShortSets<T, Epilogue::kNone, Pass>(pass_));
-    });
-  }
 
   void apply_known() const {
     for_each_tile(false, [&](Thread& thread, const Tile& tile, int64_t) {
@@ -134,7 +123,7 @@ class Schedule {
   void reduce_and_apply_each_slab() {
     for_each_tile(false, [&](Thread& thread, const Tile& tile, int64_t) {
       Total* totals = thread.totals.reserve(sets(tile));
-      reduce(thread, tile, totals);
+      reduce(thread, tile, 0, totals);
       conclude_sets(pass_, first_set(tile), sets(tile), totals);
       if (pass_.applies()) thread.worker->apply(tile, totals);
     });
@@ -146,7 +135,7 @@ class Schedule {
     Total* partials = scratch.reserve((parts + 1) * all);
     Total* totals = partials + parts * all;
     for_each_tile(false, [&](Thread& thread, const Tile& tile, int64_t part) {
-      reduce(thread, tile, partials + part * all + first_set(tile));
+      reduce(thread, tile, part, partials + part * all + first_set(tile));
     });
 
     const int64_t worthwhile = parts * all * sizeof(Total) / kBytesPerThread;
@@ -162,33 +151,43 @@ class Schedule {
     });
   }
 
-  void store_parameters() const {
-    for (int64_t channel = 0; channel < shape_.channels; ++channel) {
-      Total total{};
-      for (int64_t thread = 0; thread < plan_.threads; ++thread) {
-        total = merge(total, parameters_[thread * shape_.channels + channel]);
-      }
-      pass_.store_parameters(channel, total);
-    }
-  }
-
   Scratch<double> affine_;
   const Pass pass_;
   const Shape& shape_;
   const Host& host_;
   const Plan plan_;
-  std::vector<Total> parameters_;  // [thread][channel]
+  ParameterSums parameters_;
 };
 
-void forward(const Forward& pass, const Host& host) {
-  const int64_t channels = pass.shape.channels;
-  if (pass.gathered) finalise(pass, 0, channels, pass.gathered, pass.ranks, channels, pass.totals);
-  prepare_output(pass, pass.output);
-  if (pass.shape.elements() > 0) Schedule(pass, host).run();
-  if (pass.running.batches) pass.running.count_batch(pass.totals[0]);
+void update_cumulative(const Running& running, const Moments* totals, int64_t channels) {
+  for (int64_t i = 0; i < channels; ++i) {
+    if (!running.accepts(i, totals[i])) return;
+  }
+  for (int64_t i = 0; i < channels; ++i) running.update(i, totals[i]);
+  running.count_batch(totals[0]);
 }
 
-void backward(const Backward& pass, const Host& host) {
+void forward(const Forward& original, const Host& host) {
+  const Running& running = original.running;
+  const int64_t channels = original.shape.channels;
+  const bool cumulative = original.measures() && running.cumulative;
+  Forward pass = original;
+  if (cumulative) pass.running = {};
+
+  if (pass.measures() && pass.gathered)
+    finalise(pass, 0, channels, pass.gathered, pass.ranks, channels, pass.totals);
+  prepare_output(pass, pass.output);
+  if (pass.shape.elements() > 0) Schedule(pass, host).run();
+  if (cumulative) {
+    update_cumulative(running, pass.totals, channels);
+  } else if (pass.measures()) {
+    running.count_batch(pass.totals[0]);
+  }
+}
+
+void backward(const Backward& original, const Host& host) {
+  Backward pass = original;
+  pass.input = pass.readable_input();
   prepare_output(pass, pass.grad_input);
   prepare_output(pass, pass.grad_residual);
   Schedule(pass, host).run();

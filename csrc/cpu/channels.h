@@ -24,6 +24,16 @@ void assume_plain(PerChannel& vector) {
   vector.stride = 1;
 }
 
+// Leaves the pass with the weight and the bias of the tile's sample.
+inline void take_affine(Call& pass, const Tile& tile) {
+  const auto take = [&](PerChannel& vector) {
+    vector.data = static_cast<double*>(vector.data) + tile.sample * vector.sample_stride;
+    assume_plain<double>(vector);
+  };
+  take(pass.weight);
+  take(pass.bias);
+}
+
 // Calls f(channel, set), both counted from the tile's first.
 template <class F>
 void for_each_channel(const Shape& shape, const Tile& tile, F&& f) {
@@ -94,8 +104,7 @@ template <class A>
 template <class A>
 [[gnu::flatten, gnu::noinline]] void saved_coefficients(Backward pass, const Tile tile,
                                                         const Table<A> table) {
-  assume_plain<double>(pass.weight);
-  assume_plain<double>(pass.bias);
+  take_affine(pass, tile);
   const Moments* statistics = pass.statistics + pass.shape.set(tile.sample, tile.channel);
   for_each_channel(pass.shape, tile, [&](int64_t i, int64_t set) {
     table.set(i, pass.normalising<A>(tile.channel + i, statistics[set]));
@@ -107,7 +116,7 @@ template <class A>
                                                      const Table<A> table, const Sums<double*> sums,
                                                      Sums<double>* partials,
                                                      Sums<double>* parameters) {
-  assume_plain<double>(pass.weight);
+  take_affine(pass, tile);
   const int64_t first_set = pass.shape.set(tile.sample, tile.channel), group = pass.shape.group;
   for_each_channel(pass.shape, tile, [&](int64_t i, int64_t set) {
     Sums<double> total;
@@ -133,20 +142,19 @@ template <class A>
 // Calls f(pass), and tells the compiler when its other per-channel vectors are of the usual kind.
 template <class Pass, class F>
 void with_usual_vectors(Pass pass, F&& f) {
-  const auto specialise = [&](PerChannel& a, PerChannel& b) {
-    if (!is_plain<float>(a) || !is_plain<float>(b)) return f(pass);
+  const auto specialise = [&](PerChannel& a, PerChannel& b, bool usual) {
+    if (!usual || !is_plain<float>(a) || !is_plain<float>(b)) return f(pass);
     assume_plain<float>(a);
     assume_plain<float>(b);
+    if constexpr (!Pass::kBackward) pass.running.offset.data = nullptr;
     f(pass);
   };
   if constexpr (Pass::kBackward) {
     assume_plain<double>(pass.weight);
-    specialise(pass.grad_weight, pass.grad_bias);
+    specialise(pass.grad_weight, pass.grad_bias, true);
   } else {
-    // Settled here, so that the loop does not read the counter.
-    pass.running.momentum = pass.running.factor();
-    pass.running.cumulative = false;
-    specialise(pass.running.mean, pass.running.variance);
+    pass.running.cumulative = false;  // such an average is updated after the pass
+    specialise(pass.running.mean, pass.running.variance, !pass.running.offset.data);
   }
 }
 
@@ -170,12 +178,18 @@ template <class Pass, class Total>
 template <class Pass, class Total, class A>
 [[gnu::flatten, gnu::noinline]] void final_coefficients(Pass pass, const Tile tile,
                                                         const Total* totals, const Table<A> table) {
-  assume_plain<double>(pass.weight);
-  assume_plain<double>(pass.bias);
+  take_affine(pass, tile);
   const int64_t first_set = pass.shape.set(tile.sample, tile.channel);
   for_each_channel(pass.shape, tile, [&](int64_t i, int64_t set) {
     table.set(i, pass.template applying<A>(first_set + set, tile.channel + i, totals[set]));
   });
+}
+
+template <class Pass, class A>
+[[gnu::flatten, gnu::noinline]] void extend_coefficients(const Pass pass, const Tile tile,
+                                                         const Table<A> table) {
+  for (int64_t i = 0; i < tile.channels; ++i)
+    table.set(i, pass.extended(tile.channel + i, table.get(i)));
 }
 
 }  // namespace torchnorm::cpu

@@ -39,32 +39,32 @@ template <class T, Epilogue E, class Pass>
 class Columns {
   using A = Wide<T>;
   using V = Vector<T>;
+  using C = CoefficientsFor<E, V>;
+  using S = SumsFor<E, Pass, V>;
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kBand = 4;  // lines that are summed in registers
-  // How many of the coefficients, from the first, common/steps.h reads.
-  static constexpr int kReadToReduce = Pass::kBackward && E != Epilogue::kNone ? 4 : 2;
-  static constexpr int kReadToApply = Pass::kBackward ? 6 : 4;
 
  public:
   // Adds to each channel's `sums`. `pass` is a copy, so the compiler knows that no store changes
   // it.
-  [[gnu::flatten, gnu::noinline]] void reduce_tile(const Pass pass, const Tile tile,
-                                                   const Table<A> by_channel,
-                                                   const Sums<double*> sums) {
+  [[gnu::flatten, gnu::noinline]] static void reduce_tile(const Pass pass, const Tile tile,
+                                                          const Table<A> by_channel,
+                                                          const SlopeSums<double*> sums,
+                                                          WalkerMemory<A>& memory) {
     const Matrix<T> matrix(pass, tile);
-    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, kReadToReduce);
-    const Sums<double*> totals =
-        matrix.width == tile.channels ? sums : zeroed_sums(totals_, matrix.width);
+    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, true, memory);
+    const SlopeSums<double*> totals =
+        matrix.width == tile.channels ? sums : zeroed_sums<E, Pass>(memory.totals, matrix.width);
     const int64_t vectors = matrix.vectors();
-    Sums<V>* pending = pending_.reserve(vectors);
-    for (int64_t v = 0; v < vectors; ++v) pending[v] = Sums<V>{};
+    S* pending = memory.template pending<S>(vectors);
+    for (int64_t v = 0; v < vectors; ++v) pending[v] = S{};
     const auto flush = [&] {
       for (int64_t v = 0; v < vectors; ++v) {
-        for (int lane = 0; lane < kWidth; ++lane)
-          totals.first[v * kWidth + lane] += pending[v].first[lane];
-        for (int lane = 0; lane < kWidth; ++lane)
-          totals.second[v * kWidth + lane] += pending[v].second[lane];
-        pending[v] = Sums<V>{};
+        const auto add = [&](const V& lanes, double* total) {
+          for (int lane = 0; lane < kWidth; ++lane) total[v * kWidth + lane] += lanes[lane];
+        };
+        for_each_sum(add, pending[v], totals);
+        pending[v] = S{};
       }
     };
 
@@ -74,13 +74,11 @@ class Columns {
       const int64_t lines = line < matrix.lines ? smaller(kBand, matrix.lines - line) : 1;
       const int64_t width = line < matrix.lines ? matrix.width : matrix.rest;
       for_each_vector<T>(0, width, [&](int64_t j, auto whole, int count) {
-        const Coefficients<V> c = at_column(table, j);
-        Sums<V> band{};
+        const C c = at_column(table, j);
+        S band{};
         const auto add = [&](int64_t k) {
           const int64_t offset = matrix.offset + (line + k) * matrix.stride + j;
-          const auto at = access(pass, stretch, offset, position + line + k, whole, count);
-          at.template prefetch<3>();
-          reduce<E>(pass, at, c, band);
+          reduce_at(access(pass, stretch, offset, position + line + k, whole, count), c, band);
         };
         if (whole && kUnrollsReduction<E, Pass> && lines == kBand) {
 #pragma GCC unroll 4
@@ -88,7 +86,7 @@ class Columns {
         } else {
           for (int64_t k = 0; k < lines; ++k) add(k);
         }
-        Sums<V>& column = pending[uint64_t(j) / kWidth];
+        S& column = pending[uint64_t(j) / kWidth];
         column = merge(column, band);
       });
       line += lines;
@@ -98,23 +96,25 @@ class Columns {
 
     if (matrix.width == tile.channels) return;
     for (int64_t j = 0; j < matrix.width; j += tile.channels * pass.shape.inner) {
-      sum_runs<double>({totals.first + j, totals.second + j}, tile.channels, pass.shape.inner,
-                       [&](int64_t i, const Sums<double>& run) {
-                         sums.first[i] += run.first;
-                         sums.second[i] += run.second;
-                       });
+      sum_runs<SumsFor<E, Pass, double>>(
+          from_entry(totals, j), tile.channels, pass.shape.inner, [&](int64_t i, const auto& run) {
+            for_each_sum([&](double sum, double* total) { total[i] += sum; }, run, sums);
+          });
     }
   }
 
-  [[gnu::flatten, gnu::noinline]] void apply_tile(const Pass pass, const Plan& plan,
-                                                  const Tile tile, const Table<A> by_channel) {
+  [[gnu::flatten, gnu::noinline]] static void apply_tile(const Pass pass, const Plan& plan,
+                                                         const Tile tile, const Table<A> by_channel,
+                                                         WalkerMemory<A>& memory) {
     const Matrix<T> matrix(pass, tile);
-    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, kReadToApply);
+    const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, false, memory);
     // Lines that follow each other make one stretch, in which a vector may end one and start the
     // next.
     const bool joined = matrix.width == matrix.stride && !pass.mask;
-    for (int i = 0; joined && i < kReadToApply; ++i)
-      repeat(table.array(i), matrix.width, kWidth - 1);
+    if (joined) {
+      for_each_array_read<E, Pass>(
+          false, [&](int array) { repeat(table.array(array), matrix.width, kWidth - 1); });
+    }
     const bool streams = plan.streams && outputs_aligned<T>(pass);
     const int64_t position = tile.first_position(pass.shape);
     const int64_t ahead = matrix.ahead();
@@ -157,29 +157,25 @@ class Columns {
   template <class Whole>
   static auto access(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
                      Whole, int count) {
-    const uint32_t valid = E == Epilogue::kAny && pass.mask && pass.mask[position] ? ~0u : 0;
+    const uint32_t valid = kGeneral<E> && pass.mask && pass.mask[position] ? ~0u : 0;
     return Access<T, E, Pass, Whole::value>{pass, stretch, offset, count, valid};
   }
 
-  static Coefficients<V> at_column(const Table<A>& table, int64_t column) {
-    return table.template gather<V>([&](const A* array) { return load_whole<V>(array + column); });
+  static C at_column(const Table<A>& table, int64_t column) {
+    return table.template gather<E>([&](const A* array) { return load_whole<V>(array + column); });
   }
 
-  Table<A> by_column(const Shape& shape, const Tile& tile, const Matrix<T>& matrix,
-                     const Table<A>& by_channel, int arrays) {
+  static Table<A> by_column(const Shape& shape, const Tile& tile, const Matrix<T>& matrix,
+                            const Table<A>& by_channel, bool reducing, WalkerMemory<A>& memory) {
     if (matrix.width == tile.channels) return by_channel;
-    const Table<A> table = Table<A>::in(table_, matrix.width);
+    const Table<A> table = Table<A>::in(memory.table, matrix.width);
     const int64_t row = tile.channels * shape.inner;
-    for (int array = 0; array < arrays; ++array) {
+    for_each_array_read<E, Pass>(reducing, [&](int array) {
       write_runs(table.array(array), by_channel.array(array), tile.channels, shape.inner);
       repeat(table.array(array), row, matrix.width - row);
-    }
+    });
     return table;
   }
-
-  Scratch<V> table_;
-  Scratch<Sums<V>> pending_;
-  Scratch<double> totals_;
 };
 
 }  // namespace torchnorm::cpu

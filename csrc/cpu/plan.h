@@ -48,8 +48,8 @@ inline Plan make_plan(const Call& call, int tensors_read, int64_t max_threads) {
   const bool beats_runs = shape.samples >= kMinShortSamplesOverRuns &&
                           (shape.group > 1 || shape.channels < kMinSampleChannels);
   const bool table_pays = plan.runs ? beats_runs : shape.samples >= larger(shape.outer, 2);
-  plan.short_sets = !call.mask && table_pays && shape.positions() < kMinRunLength &&
-                    (shape.outer == 1 || few_rows);
+  plan.short_sets = !call.mask && !call.by_sample() && table_pays &&
+                    shape.positions() < kMinRunLength && (shape.outer == 1 || few_rows);
 
   int64_t slab_channels;
   if (plan.runs) {

@@ -9,17 +9,21 @@ template <class T, Epilogue E, class Pass>
 class Runs {
   using A = Wide<T>;
   using V = Vector<T>;
+  using C = CoefficientsFor<E, V>;
+  using S = SumsFor<E, Pass, V>;
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kChains = 2;  // independent sums, to hide the latency of an add
 
  public:
   // Adds to each channel's `sums`. `pass` is a copy, so the compiler knows that no store changes
   // it.
-  [[gnu::flatten, gnu::noinline]] void reduce_tile(const Pass pass, const Tile tile,
-                                                   const Table<A> table, const Sums<double*> sums) {
+  [[gnu::flatten, gnu::noinline]] static void reduce_tile(const Pass pass, const Tile tile,
+                                                          const Table<A> table,
+                                                          const SlopeSums<double*> sums,
+                                                          WalkerMemory<A>& memory) {
     constexpr int64_t kPiece = kChains * kSumDepth * kWidth;
     const Shape& shape = pass.shape;
-    Sums<V>* pending = pending_.reserve(tile.channels);
+    S* pending = memory.template pending<S>(tile.channels);
     const Stretch stretch{0, 0, distance_to_next(shape, tile), false};
 
     int64_t pieces = 0;
@@ -32,12 +36,11 @@ class Runs {
         const int64_t position = tile.first_position(shape) + row * shape.inner + start;
         int64_t offset = tile.offset(shape) + row * shape.row_length() + start;
         for (int64_t i = 0; i < tile.channels; ++i, offset += shape.inner) {
-          Sums<V> run =
-              reduce_run(pass, stretch, offset, position, length, table.template spread<V>(i));
+          S run = reduce_run(pass, stretch, offset, position, length, table.template spread<E>(i));
           if (!opens) run = merge(pending[i], run);
           if (closes) {
-            sums.first[i] += sum_lanes(run.first);
-            sums.second[i] += sum_lanes(run.second);
+            for_each_sum([&](V lanes, double* totals) { totals[i] += sum_lanes(lanes); }, run,
+                         sums);
           } else {
             pending[i] = run;
           }
@@ -46,8 +49,8 @@ class Runs {
     }
   }
 
-  [[gnu::flatten, gnu::noinline]] void apply_tile(const Pass pass, const Plan& plan,
-                                                  const Tile tile, const Table<A> table) {
+  [[gnu::flatten, gnu::noinline]] static void apply_tile(const Pass pass, const Plan& plan,
+                                                         const Tile tile, const Table<A> table) {
     const Shape& shape = pass.shape;
     const int64_t span = tile.channels * tile.length;
     const bool streams = plan.streams && outputs_aligned<T>(pass);
@@ -82,46 +85,44 @@ class Runs {
   static void apply_stretch(const Pass& pass, const Stretch& stretch, int64_t position,
                             int64_t length, const Table<A>& table, int64_t i) {
     int64_t j = stretch.begin;
-    const auto step = [&](auto whole, int count, const Coefficients<V>& c) {
+    const auto step = [&](auto whole, int count, const C& c) {
       const auto at = access(pass, stretch, j, position + j - stretch.begin, whole, count);
       at.template prefetch<2>();
       apply<E>(pass, at, c);
       j += count;
     };
     if (const int head = -j & (kWidth - 1))
-      step(std::false_type{}, smaller(head, length), table.template spread<V>(i));
+      step(std::false_type{}, smaller(head, length), table.template spread<E>(i));
     for (int64_t stop = stretch.begin + length;; stop += length, ++i) {
-      const Coefficients<V> c = table.template spread<V>(i);
+      const C c = table.template spread<E>(i);
       for (const int64_t last = stop - kWidth; j <= last;) step(std::true_type{}, kWidth, c);
       if (stop == stretch.end) break;
       if (j == stop) continue;
       const Mask<T> before = lane_numbers<T>() < static_cast<int>(stop - j);
-      step(std::true_type{}, kWidth, table.template gather<V>([&](const A* array) {
+      step(std::true_type{}, kWidth, table.template gather<E>([&](const A* array) {
         return select(before, splat<V>(array[i]), splat<V>(array[i + 1]));
       }));
     }
-    if (j < stretch.end) step(std::false_type{}, stretch.end - j, table.template spread<V>(i));
+    if (j < stretch.end) step(std::false_type{}, stretch.end - j, table.template spread<E>(i));
   }
 
   template <class Whole>
   static auto access(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
                      Whole, int count) {
-    const bool masked = E == Epilogue::kAny && pass.mask;
+    const bool masked = kGeneral<E> && pass.mask;
     const uint32_t valid = masked ? bits_from_flags(pass.mask + position, count) : 0;
     return Access<T, E, Pass, Whole::value>{pass, stretch, offset, count, valid};
   }
 
-  static Sums<V> reduce_run(const Pass& pass, const Stretch& stretch, int64_t offset,
-                            int64_t position, int64_t length, const Coefficients<V>& c) {
-    const auto add = [&](int64_t j, auto whole, int count, Sums<V>& sums) {
-      const auto at = access(pass, stretch, offset + j, position + j, whole, count);
-      at.template prefetch<3>();
-      reduce<E>(pass, at, c, sums);
+  static S reduce_run(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
+                      int64_t length, const C& c) {
+    const auto add = [&](int64_t j, auto whole, int count, S& sums) {
+      reduce_at(access(pass, stretch, offset + j, position + j, whole, count), c, sums);
     };
-    Sums<V> total{};
+    S total{};
     int64_t done = 0;
     if (kUnrollsReduction<E, Pass> && length >= kChains * kWidth) {
-      Sums<V> chains[kChains] = {};
+      S chains[kChains] = {};
       for (; done + kChains * kWidth <= length; done += kChains * kWidth) {
 #pragma GCC unroll 2
         for (int k = 0; k < kChains; ++k)
@@ -133,8 +134,6 @@ class Runs {
                        [&](int64_t j, auto whole, int count) { add(j, whole, count, total); });
     return total;
   }
-
-  Scratch<Sums<V>> pending_;
 };
 
 }  // namespace torchnorm::cpu

@@ -2,12 +2,12 @@
 // more than its elements: (N, C), and tiny planes.
 //
 // Each set is normalised as one channel with no weight or bias. Those come in per element, from a
-// table that all samples share.
+// table that all samples share, so a weight for each sample is left to the other walkers.
 #pragma once
 
 #include <vector>
 
-#include "cpu/channels.h"
+#include "cpu/parameters.h"
 
 namespace torchnorm::cpu {
 
@@ -16,6 +16,7 @@ class ShortSets {
   using A = Wide<T>;
   using V = Vector<T>;
   using Total = typename Pass::Total;
+  using S = SumsFor<E, Pass, V>;
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kBatch = 64;  // sets whose own arithmetic is vectorised together
 
@@ -28,18 +29,25 @@ class ShortSets {
         vectors_(ceil_div(run_, kWidth)),
         ahead_(round_up(kBatch, pass.shape.outer > 1 ? groups_ : 1) * pass.shape.outer * run_),
         columns_(groups_ * vectors_),
-        affine_(new V[2 * (columns_ + 1)]) {
+        affine_(new V[(2 + kHasSlopes<E>)*(columns_ + 1)]) {
     std::fill_n(ones_, kBatch, 1.0);
-    fill(weights(), pass.weight);
-    fill(biases(), pass.bias);
+    fill(weights(), static_cast<const double*>(pass.weight.data));
+    fill(biases(), static_cast<const double*>(pass.bias.data));
+    if constexpr (kHasSlopes<E>) {
+      std::vector<double> values(pass.shape.channels);
+      for (int64_t i = 0; i < pass.shape.channels; ++i) values[i] = pass.leak(i);
+      fill(leaks(), values.data());
+    }
   }
 
-  // One thread's sets. Adds each channel's Total to `parameters`, if there are any.
-  void run(int64_t begin, int64_t end, Total* parameters) const {
+  // One thread's sets. Adds each channel's sums to `parameters`.
+  void run(int64_t begin, int64_t end, ParameterSlots parameters) const {
     Scratch<V> coefficients;
     Scratch<double> sums;
-    std::vector<V> memory(Pass::kBackward ? 2 * columns_ : 0);
-    const Sums<V*> columns{memory.data(), memory.data() + memory.size() / 2};
+    constexpr int kSums = Pass::kBackward ? sizeof(S) / sizeof(V) : 0;
+    std::vector<V> memory(kSums * columns_);
+    const auto array = [&](int i) { return i < kSums ? &memory[i * columns_] : nullptr; };
+    const SlopeSums<V*> columns{{array(0), array(1)}, array(2)};
     const Table<A> table = Table<A>::in(coefficients, kBatch);
     const int64_t sets_per_sum = groups_ * larger(kSumDepth / pass_.shape.outer, 1);
     for (int64_t opened = begin; opened < end; opened += sets_per_sum) {
@@ -47,7 +55,7 @@ class ShortSets {
       for (int64_t first = opened; first < closed; first += kBatch)
         run_batch(first, smaller(kBatch, closed - first), table, sums, columns);
       if constexpr (Pass::kBackward) {
-        if (parameters) hand_in(columns, parameters);
+        if (parameters.affine || parameters.slopes) hand_in(columns, parameters);
         if (closed < end) std::ranges::fill(memory, V{});
       }
     }
@@ -56,27 +64,36 @@ class ShortSets {
  private:
   V* weights() const { return affine_.get(); }
   V* biases() const { return affine_.get() + columns_ + 1; }
+  V* leaks() const { return affine_.get() + 2 * (columns_ + 1); }
 
   // A set's run is padded to whole vectors.
   A* of_group(V* columns, int64_t group) const {
     return reinterpret_cast<A*>(columns + group * vectors_);
   }
 
-  void fill(V* columns, const PerChannel& vector) const {
+  void fill(V* columns, const double* values) const {
     const Shape& shape = pass_.shape;
     for (int64_t group = 0; group < groups_; ++group) {
-      const double* from = static_cast<const double*>(vector.data) + group * shape.group;
+      const double* from = values + group * shape.group;
       columns[(group + 1) * vectors_ - 1] = V{};
       write_runs(of_group(columns, group), from, shape.group, shape.inner);
     }
   }
 
-  void hand_in(const Sums<V*> columns, Total* parameters) const {
+  void hand_in(const SlopeSums<V*> columns, const ParameterSlots parameters) const {
     const Shape& shape = pass_.shape;
-    for (int64_t group = 0; group < groups_; ++group, parameters += shape.group) {
-      sum_runs<A>({of_group(columns.first, group), of_group(columns.second, group)}, shape.group,
-                  shape.inner,
-                  [&](int64_t i, const Total& run) { parameters[i] = merge(parameters[i], run); });
+    for (int64_t group = 0; group < groups_; ++group) {
+      SumsFor<E, Pass, A*> own;
+      for_each_sum([&](A*& to, V* from) { to = of_group(from, group); }, own, columns);
+      sum_runs<SumsFor<E, Pass, double>>(
+          own, shape.group, shape.inner, [&](int64_t i, const auto& run) {
+            const int64_t channel = group * shape.group + i;
+            if (parameters.affine)
+              parameters.affine[channel] = merge(parameters.affine[channel], Total{run});
+            if constexpr (kHasSlopes<E>) {
+              if (parameters.slopes) parameters.slopes[channel] += run.third;
+            }
+          });
     }
   }
 
@@ -92,12 +109,12 @@ class ShortSets {
   }
 
   void run_batch(int64_t first, int64_t count, const Table<A>& table, Scratch<double>& scratch,
-                 const Sums<V*> columns) const {
+                 const SlopeSums<V*> columns) const {
     const Pass plain = as_channels(first, count);
     const Tile tile{0, 0, count, 0, plain.shape.outer, 0, run_};
     Total totals[kBatch];
     if (pass_.reduces()) {
-      const Sums<double*> sums = zeroed_sums(scratch, count);
+      const Sums<double*> sums = zeroed_sums<Epilogue::kNone, Pass>(scratch, count);
       if constexpr (Pass::kBackward) {
         saved_coefficients(plain, tile, table);
         reduce_sets(pass_, first, count, table, sums, columns);
@@ -139,7 +156,13 @@ class ShortSets {
     const V *weight = weights(), *bias = biases();
     int64_t vector = group * vectors_;
     for_each_vector<T>(stretch.begin, stretch.end, [&](int64_t j, auto whole, int count) {
-      Coefficients<V> c = set;
+      CoefficientsFor<E, V> c;
+      static_cast<Coefficients<V>&>(c) = set;
+      if constexpr (kExtended<E>) {
+        c.leak = leaks()[vector];
+        c.residual_centre = V{};
+        c.residual_scale = splat<V>(1);
+      }
       c.scale = set.scale * weight[vector];
       c.shift = mad(set.shift, weight[vector], bias[vector]);
       f(Access<T, E, Pass, decltype(whole)::value>{pass, stretch, j, count, 0}, c, vector++);
@@ -159,10 +182,10 @@ class ShortSets {
   // Going backward, a set's sums are weighted, and the columns' are not.
   [[gnu::flatten, gnu::noinline]] void reduce_sets(const Pass pass, int64_t first, int64_t count,
                                                    const Table<A> table, const Sums<double*> sums,
-                                                   const Sums<V*> columns) const {
+                                                   const SlopeSums<V*> columns) const {
     const V* weight = weights();
     for_each_set(first, count, [&](int64_t i, int64_t group, int64_t offset) {
-      const Coefficients<V> set = table.template spread<V>(i);
+      const Coefficients<V> set = table.template spread<Epilogue::kNone>(i);
       Sums<double> total{};
       Sums<V> pending{};
       int depth = 0;
@@ -175,11 +198,10 @@ class ShortSets {
         walk(pass, set, group, offset, [&](const auto& at, const auto& c, int64_t vector) {
           if (depth++ == kSumDepth) flush();
           if constexpr (Pass::kBackward) {
-            Sums<V> own{};
+            S own{};
             reduce<E>(pass, at, c, own);
             own.second = mad(own.first, set.shift, own.second);  // as Backward::settle does
-            columns.first[vector] += own.first;
-            columns.second[vector] += own.second;
+            for_each_sum([&](V sum, V* column) { column[vector] += sum; }, own, columns);
             pending = {mad(own.first, weight[vector], pending.first),
                        mad(own.second, weight[vector], pending.second)};
           } else {
@@ -196,7 +218,7 @@ class ShortSets {
   [[gnu::flatten, gnu::noinline]] void apply_sets(const Pass pass, int64_t first, int64_t count,
                                                   const Table<A> table) const {
     for_each_set(first, count, [&](int64_t i, int64_t group, int64_t offset) {
-      const Coefficients<V> set = table.template spread<V>(i);
+      const Coefficients<V> set = table.template spread<Epilogue::kNone>(i);
       for (int64_t row = 0; row < pass.shape.outer; ++row, offset += pass.shape.row_length()) {
         walk(pass, set, group, offset, [&](const auto& at, const auto& c, int64_t) {
           at.template prefetch<2>();

@@ -24,6 +24,13 @@ inline constexpr int kVectorBytes = 32;
 inline constexpr int kVectorBytes = 16;
 #endif
 
+// Whether this build serves only x86 processors too old for AVX2.
+#if defined(__SSE2__) && !defined(__AVX2__)
+inline constexpr bool kLastResort = true;
+#else
+inline constexpr bool kLastResort = false;
+#endif
+
 template <class S, int N>
 struct VectorOf {
   typedef S type __attribute__((vector_size(N * sizeof(S))));

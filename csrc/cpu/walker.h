@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 
 #include "cpu/access.h"
@@ -15,8 +16,7 @@ inline constexpr int kSumDepth = 32;
 // A smooth activation hides the latency of the sums by itself, and copies of it are slow to
 // compile.
 template <Epilogue E, class Pass>
-inline constexpr bool kUnrollsReduction =
-    !Pass::kBackward || (E != Epilogue::kAny && E <= only(Curve::kRelu6));
+inline constexpr bool kUnrollsReduction = !Pass::kBackward || !(kGeneral<E> || kOnlySmooth<E>);
 
 // Uninitialised memory that is reused from tile to tile.
 template <class S>
@@ -35,11 +35,25 @@ class Scratch {
   int64_t capacity_ = 0;
 };
 
+// What a walker needs for itself.
+template <class A>
+struct WalkerMemory {
+  Scratch<Vector<A>> table;
+  Scratch<SlopeSums<Vector<A>>> sums;
+  Scratch<double> totals;
+
+  // `count` sums of either kind, which wait to be added to the totals.
+  template <class S>
+  S* pending(int64_t count) {
+    return new (sums.reserve(count)) S[count];
+  }
+};
+
 // An array for each coefficient, by channel or by column. A vector may be read or written at any
 // index in use.
 template <class A>
 struct Table {
-  static constexpr int kArrays = sizeof(Coefficients<A>) / sizeof(A);
+  static constexpr int kArrays = sizeof(ExtendedCoefficients<A>) / sizeof(A);
   A* data;
   int64_t pitch;
 
@@ -57,25 +71,48 @@ struct Table {
   A& unit(int64_t i) const { return array(1)[i]; }
 
   // f(array) gives each member.
-  template <class V, class F>
-  Coefficients<V> gather(F&& f) const {
-    return {f(array(0)), f(array(1)), f(array(2)), f(array(3)), f(array(4)), f(array(5))};
+  template <Epilogue E, class F>
+  auto gather(F&& f) const {
+    CoefficientsFor<E, decltype(f(data))> c;
+    int index = 0;
+    for_each_coefficient([&](auto& member) { member = f(array(index++)); }, c);
+    return c;
   }
 
-  template <class V>
-  Coefficients<V> spread(int64_t i) const {
-    return gather<V>([&](const A* array) { return splat<V>(array[i]); });
+  template <Epilogue E>
+  auto spread(int64_t i) const {
+    return gather<E>([&](const A* array) { return splat<Vector<A>>(array[i]); });
   }
 
-  void set(int64_t i, const Coefficients<A>& c) const {
-    centre(i) = c.centre;
-    unit(i) = c.unit;
-    array(2)[i] = c.scale;
-    array(3)[i] = c.shift;
-    array(4)[i] = c.slope;
-    array(5)[i] = c.offset;
+  Coefficients<A> get(int64_t i) const {
+    return gather<Epilogue::kNone>([&](const A* array) { return array[i]; });
+  }
+
+  template <class C>
+  void set(int64_t i, const C& c) const {
+    int index = 0;
+    for_each_coefficient([&](A member) { array(index++)[i] = member; }, c);
   }
 };
+
+// Calls f(index) for each array of a Table that common/steps.h reads, to reduce or else to apply.
+template <Epilogue E, class Pass, class F>
+void for_each_array_read(bool reducing, F&& f) {
+  const bool backward = Pass::kBackward, applying = !reducing;
+  const bool argument = backward ? E != Epilogue::kNone : applying;  // of the activation
+  ExtendedCoefficients<bool> read;
+  read.centre = true;
+  read.unit = backward || reducing;
+  read.scale = argument || applying;
+  read.shift = argument;
+  read.slope = read.offset = backward && applying;
+  read.leak = kHasSlopes<E>;
+  read.residual_centre = read.residual_scale = kNormalisesResidual<E> && !backward;
+  uint32_t arrays = 0, bit = 1;
+  for_each_coefficient([&](bool is_read) { arrays |= is_read * std::exchange(bit, bit << 1); },
+                       read);
+  for (; arrays; arrays &= arrays - 1) f(std::countr_zero(arrays));
+}
 
 // f(i) must not depend on what another i writes.
 template <class F>
@@ -107,27 +144,39 @@ void repeat(A* values, int64_t period, int64_t count) {
   }
 }
 
-// Calls add(i, sums) for each of `count` runs of `length` columns.
-template <class S, class F>
-void sum_runs(const Sums<S*> columns, int64_t count, int64_t length, F&& add) {
+// Calls add(i, sums) for each of `count` runs of `length` columns. `Run` is the type of the sums.
+template <class Run, class Arrays, class F>
+void sum_runs(const Arrays columns, int64_t count, int64_t length, F&& add) {
   if (length == 1) {
-    return for_each_index(0, count,
-                          [&](int64_t i) { add(i, {columns.first[i], columns.second[i]}); });
+    return for_each_index(0, count, [&](int64_t i) {
+      Run run;
+      for_each_sum([&](double& sum, auto* column) { sum = column[i]; }, run, columns);
+      add(i, run);
+    });
   }
   for (int64_t i = 0, j = 0; i < count; ++i) {
-    Sums<double> run{};
+    Run run{};
     for (const int64_t end = j + length; j < end; ++j)
-      run = merge(run, {columns.first[j], columns.second[j]});
+      for_each_sum([&](double& sum, auto* column) { sum += column[j]; }, run, columns);
     add(i, run);
   }
 }
 
-// An array for each of the two sums, with room to write a vector at any index in use.
-inline Sums<double*> zeroed_sums(Scratch<double>& scratch, int64_t size) {
+// An array for each sum that the epilogue has, with room to write a vector at any index in use.
+template <Epilogue E, class Pass>
+SlopeSums<double*> zeroed_sums(Scratch<double>& scratch, int64_t size) {
+  constexpr int kArrays = sizeof(SumsFor<E, Pass, double>) / sizeof(double);
   const int64_t pitch = size + kLanes<float>;
-  double* memory = scratch.reserve(2 * pitch);
-  std::fill_n(memory, 2 * pitch, 0.0);
-  return {memory, memory + pitch};
+  double* memory = scratch.reserve(kArrays * pitch);
+  std::fill_n(memory, kArrays * pitch, 0.0);
+  return {{memory, memory + pitch}, kArrays > 2 ? memory + 2 * pitch : nullptr};
+}
+
+// The same arrays, from their `first` entry on.
+template <class S>
+SlopeSums<S*> from_entry(SlopeSums<S*> arrays, int64_t first) {
+  for_each_sum([&](S*& array) { array += array ? first : 0; }, arrays);
+  return arrays;
 }
 
 template <class T, class Pass>
