@@ -1,8 +1,10 @@
 // The activations, each defined once for every device. All of them pass NaN through.
 //
 // To add a smooth one: a struct with value() and derivative(), an enumerator with its row of
-// kCurves, and a case in with_smooth().
+// kCurves, and a line in smooth_curve().
 #pragma once
+
+#include <iterator>
 
 #include "common/arithmetic.h"
 
@@ -44,6 +46,7 @@ inline constexpr uint32_t kPiecewiseCurves = [] {
   }
   return bits;
 }();
+inline constexpr uint32_t kSmoothCurves = ((1u << std::size(kCurves)) - 2) & ~kPiecewiseCurves;
 
 struct Activation {
   Curve curve = Curve::kIdentity;
@@ -94,7 +97,11 @@ struct Piecewise {
 template <class V>
 struct Sigmoid {
   static TN_KERNEL_INLINE V value(const V& z) {
-    return Math<V>::reciprocal(splat<V>(1) + Math<V>::exp2(z * splat<V>(-kLog2E)));
+    if constexpr (kHasOwnSigmoid<V>) {
+      return Math<V>::sigmoid(z);
+    } else {
+      return Math<V>::reciprocal(splat<V>(1) + Math<V>::exp2(z * splat<V>(-kLog2E)));
+    }
   }
   static TN_KERNEL_INLINE V derivative(const V& z) {
     const V s = value(z);
@@ -208,16 +215,30 @@ struct Elu {
   }
 };
 
-template <class V, class F>
+template <Curve kCurve, class V>
+TN_KERNEL_INLINE auto smooth_curve([[maybe_unused]] const Activation& activation) {
+  if constexpr (kCurve == Curve::kSilu) return Silu<V>{};
+  if constexpr (kCurve == Curve::kGelu) return Gelu<V>{};
+  if constexpr (kCurve == Curve::kGeluTanh) return GeluTanh<V>{};
+  if constexpr (kCurve == Curve::kHardswish) return Hardswish<V>{};
+  if constexpr (kCurve == Curve::kSigmoid) return Sigmoid<V>{};
+  if constexpr (kCurve == Curve::kMish) return Mish<V>{};
+  if constexpr (kCurve == Curve::kElu)
+    return Elu<V>{static_cast<ScalarOf<V>>(activation.parameter)};
+}
+
+// Returns f(curve) for a smooth activation. kCandidates has a bit for each Curve that it may be.
+template <class V, uint32_t kCandidates, int kFirst = 0, class F>
 TN_KERNEL_INLINE V with_smooth(const Activation& activation, F&& f) {
-  const Curve curve = activation.curve;
-  if (curve == Curve::kSilu) return f(Silu<V>{});
-  if (curve == Curve::kHardswish) return f(Hardswish<V>{});
-  if (curve == Curve::kGelu) return f(Gelu<V>{});
-  if (curve == Curve::kGeluTanh) return f(GeluTanh<V>{});
-  if (curve == Curve::kMish) return f(Mish<V>{});
-  if (curve == Curve::kElu) return f(Elu<V>{static_cast<ScalarOf<V>>(activation.parameter)});
-  return f(Sigmoid<V>{});
+  constexpr uint32_t kLeft = kCandidates >> kFirst;
+  if constexpr (kLeft == 1) {
+    return f(smooth_curve<Curve{kFirst}, V>(activation));
+  } else {
+    if constexpr (kLeft & 1) {
+      if (activation.curve == Curve{kFirst}) return f(smooth_curve<Curve{kFirst}, V>(activation));
+    }
+    return with_smooth<V, kCandidates, kFirst + 1>(activation, f);
+  }
 }
 
 }  // namespace torchnorm

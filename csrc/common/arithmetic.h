@@ -15,6 +15,10 @@ struct Math;
 template <class V>
 using ScalarOf = typename Math<V>::Scalar;
 
+// Whether Math<V> has a quicker sigmoid() than exp2() and reciprocal() would make.
+template <class V>
+inline constexpr bool kHasOwnSigmoid = requires(const V& z) { Math<V>::sigmoid(z); };
+
 template <class V, class S>
 TN_KERNEL_INLINE V splat(S value) {
   return Math<V>::splat(static_cast<ScalarOf<V>>(value));

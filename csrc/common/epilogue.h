@@ -2,8 +2,6 @@
 // a mask. All that it leaves open is decided at run time. Each backend picks the ones it compiles.
 #pragma once
 
-#include <iterator>
-
 #include "common/passes.h"
 
 namespace torchnorm {
@@ -41,6 +39,11 @@ inline constexpr Curve kOnlyCurve =
 
 template <Epilogue E>
 inline constexpr bool kOnlySmooth = Activation{kOnlyCurve<E>}.smooth();
+
+// A bit for each smooth Curve that the activation may be.
+template <Epilogue E>
+inline constexpr uint32_t kSmoothCandidates =
+    kGeneral<E> ? kSmoothCurves : kSmoothCurves & 1u << static_cast<int>(kOnlyCurve<E>);
 
 // Whether there may be a residual, or gates.
 template <Epilogue E>
@@ -95,8 +98,8 @@ Epilogue narrowest_epilogue(const Pass& pass) {
 // As much of it as E makes known to the compiler.
 template <Epilogue E>
 TN_KERNEL_INLINE Activation activation_of(const Call& call) {
-  if (kGeneral<E>) return call.activation;
   if (E == Epilogue::kAddRelu) return {Curve::kRelu, 0};
+  if (kAdds<E>) return call.activation;
   return {kOnlyCurve<E>, call.activation.parameter};
 }
 

@@ -18,20 +18,23 @@ namespace torchnorm {
 
 // Calls f(curve) if the activation is piecewise, and returns whether it is.
 template <Epilogue E, class C, class F>
-TN_KERNEL_INLINE bool if_piecewise(const Call& call, const C& c, F&& f) {
+TN_KERNEL_INLINE bool if_piecewise([[maybe_unused]] const Call& call, const C& c,
+                                   [[maybe_unused]] F&& f) {
   using V = decltype(c.centre);
-  const Activation activation = activation_of<E>(call);
-  if constexpr (E == Epilogue::kNormAdd || E == Epilogue::kTwoGradients) {
-    if (call.activation.curve != Curve::kRelu) return false;
-    f(Piecewise<V>({Curve::kRelu, 0}));
-  } else if (!activation.piecewise()) {
+  if constexpr (E == Epilogue::kNone || kOnlySmooth<E>) {
     return false;
-  } else if constexpr (kHasSlopes<E>) {
-    f(Piecewise<V>(activation, c.leak));
   } else {
-    f(Piecewise<V>(activation));
+    const Activation activation = activation_of<E>(call);
+    if (!activation.piecewise()) return false;
+    if constexpr (kHasSlopes<E>) {
+      f(Piecewise<V>(activation, c.leak));
+    } else if constexpr (E == Epilogue::kNormAdd || E == Epilogue::kTwoGradients) {
+      f(Piecewise<V>({Curve::kRelu, 0}));
+    } else {
+      f(Piecewise<V>(activation));
+    }
+    return true;
   }
-  return true;
 }
 
 // The activation's argument. The backward pass recomputes it with this very function.
@@ -61,10 +64,11 @@ TN_KERNEL_INLINE void apply(const Forward& pass, const At& at, const C& c) {
     if (kAdds<E> && pass.gates) at.store_gates(curve.closed(z));
     z = curve.value(z);
   });
-  if constexpr (kGeneral<E> || kOnlySmooth<E>) {
+  if constexpr (kSmoothCandidates<E> != 0) {
     const Activation activation = activation_of<E>(pass);
     if (!done && activation.curve != Curve::kIdentity)
-      z = with_smooth<V>(activation, [&](auto curve) { return curve.value(z); });
+      z = with_smooth<V, kSmoothCandidates<E>>(activation,
+                                               [&](auto curve) { return curve.value(z); });
   }
   at.store(pass.output, at.unmasked(z));
 }
@@ -90,11 +94,12 @@ TN_KERNEL_INLINE V inner_gradient(const Backward& pass, const At& at, const C& c
       g = curve.gated(curve.closed(kAdds<E> && pass.rectified ? at.residual() : z()), g);
     }
   });
-  if constexpr (kGeneral<E> || kOnlySmooth<E>) {
+  if constexpr (kSmoothCandidates<E> != 0) {
     const Activation activation = activation_of<E>(pass);
     if (!done && activation.curve != Curve::kIdentity) {
       const V argument = z();
-      return g * with_smooth<V>(activation, [&](auto curve) { return curve.derivative(argument); });
+      return g * with_smooth<V, kSmoothCandidates<E>>(
+                     activation, [&](auto curve) { return curve.derivative(argument); });
     }
   }
   return g;

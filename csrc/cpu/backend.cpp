@@ -3,6 +3,7 @@
 
 #include "cpu/covariance.h"
 #include "cpu/extremes.h"
+#include "cpu/kept.h"
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
 #include "cpu/transpose.h"
@@ -58,7 +59,8 @@ class Schedule {
         shape_(pass.shape),
         host_(host),
         plan_(make_plan(pass_, Pass::kBackward ? 2 : 1, host.threads)),
-        parameters_(pass_, plan_) {}
+        parameters_(pass_, plan_),
+        kept_(pass_, plan_) {}
 
   void run() {
     if (plan_.short_sets) {
@@ -78,6 +80,7 @@ class Schedule {
     int64_t index;
     std::unique_ptr<Worker<Pass>> worker;
     Scratch<Total> totals;
+    float* kept = nullptr;  // for the present tile
   };
 
   template <class F>
@@ -89,7 +92,7 @@ class Schedule {
 
   // Each thread gets the same tiles every time, which keeps results and caches repeatable.
   template <class F>
-  void for_each_tile(bool backwards, F&& f) const {
+  void for_each_tile(bool backwards, F&& f) {
     const Tiling& tiling = plan_.tiling;
     host_.parallel(plan_.threads, [&](int64_t index) {
       Thread thread{
@@ -99,6 +102,7 @@ class Schedule {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t tile = backwards ? begin + end - 1 - i : i;
         const int64_t part = tile / tiling.slabs;
+        thread.kept = kept_.of(index, tile - begin);
         f(thread, tiling.tile(shape_, tile % tiling.slabs, part), part);
       }
     });
@@ -106,17 +110,18 @@ class Schedule {
 
   void reduce(Thread& thread, const Tile& tile, int64_t part, Total* partials) {
     thread.worker->reduce(tile, partials,
-                          parameters_.slots(thread.index, part, tile.sample, tile.channel));
+                          parameters_.slots(thread.index, part, tile.sample, tile.channel),
+                          thread.kept);
   }
 
   int64_t first_set(const Tile& tile) const { return shape_.set(tile.sample, tile.channel); }
   int64_t sets(const Tile& tile) const { return tile.channels / shape_.group; }
 
-  void apply_known() const {
+  void apply_known() {
     for_each_tile(false, [&](Thread& thread, const Tile& tile, int64_t) {
       Total* totals = thread.totals.reserve(sets(tile));
       recall_sets(pass_, first_set(tile), sets(tile), tile.leads(), totals);
-      thread.worker->apply(tile, totals);
+      thread.worker->apply(tile, totals, thread.kept);
     });
   }
 
@@ -125,7 +130,7 @@ class Schedule {
       Total* totals = thread.totals.reserve(sets(tile));
       reduce(thread, tile, 0, totals);
       conclude_sets(pass_, first_set(tile), sets(tile), totals);
-      if (pass_.applies()) thread.worker->apply(tile, totals);
+      if (pass_.applies()) thread.worker->apply(tile, totals, thread.kept);
     });
   }
 
@@ -147,7 +152,7 @@ class Schedule {
 
     if (!pass_.applies()) return;
     for_each_tile(true, [&](Thread& thread, const Tile& tile, int64_t) {
-      thread.worker->apply(tile, totals + first_set(tile));
+      thread.worker->apply(tile, totals + first_set(tile), thread.kept);
     });
   }
 
@@ -157,6 +162,7 @@ class Schedule {
   const Host& host_;
   const Plan plan_;
   ParameterSums parameters_;
+  KeptGradients kept_;
 };
 
 void update_cumulative(const Running& running, const Moments* totals, int64_t channels) {

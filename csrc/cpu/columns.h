@@ -43,6 +43,7 @@ class Columns {
   using S = SumsFor<E, Pass, V>;
   static constexpr int kWidth = kLanes<T>;
   static constexpr int kBand = 4;  // lines that are summed in registers
+  static constexpr int kReduced = kReducedAtOnce<T, E, Pass>, kApplied = kAppliedAtOnce<T, E>;
 
  public:
   // Adds to each channel's `sums`. `pass` is a copy, so the compiler knows that no store changes
@@ -74,17 +75,18 @@ class Columns {
       const int64_t lines = line < matrix.lines ? smaller(kBand, matrix.lines - line) : 1;
       const int64_t width = line < matrix.lines ? matrix.width : matrix.rest;
       for_each_vector<T>(0, width, [&](int64_t j, auto whole, int count) {
-        const C c = at_column(table, j);
-        S band{};
-        const auto add = [&](int64_t k) {
+        const auto in_line = [&](int64_t k) {
           const int64_t offset = matrix.offset + (line + k) * matrix.stride + j;
-          reduce_at(access(pass, stretch, offset, position + line + k, whole, count), c, band);
+          auto at = access(pass, stretch, offset, position + line + k, whole, count);
+          at.in_tile = (line + k) * matrix.width + j;
+          return at;
         };
-        if (whole && kUnrollsReduction<E, Pass> && lines == kBand) {
-#pragma GCC unroll 4
-          for (int k = 0; k < kBand; ++k) add(k);
+        S band{};
+        if (whole && kReduced > 1 && lines == kBand) {
+          if constexpr (whole) band = reduce_band(pass, in_line, table, j);
         } else {
-          for (int64_t k = 0; k < lines; ++k) add(k);
+          const C c = at_column(table, j);
+          for (int64_t k = 0; k < lines; ++k) reduce_at<E>(pass, in_line(k), c, band);
         }
         S& column = pending[uint64_t(j) / kWidth];
         column = merge(column, band);
@@ -125,13 +127,30 @@ class Columns {
       const int64_t together = joined ? lines : 1;
       for (int64_t line = first; line < first + lines; line += together) {
         const int64_t begin = matrix.offset + line * matrix.stride;
-        apply_stretch(pass, {begin, smaller(begin + together * matrix.width, end), ahead, streams},
+        apply_stretch(pass,
+                      {begin, smaller(begin + together * matrix.width, end), ahead, streams, ahead,
+                       line * matrix.width},
                       position + line, matrix.width, table);
       }
     });
   }
 
  private:
+  // One whole vector of each line of a band.
+  template <class F>
+  static S reduce_band(const Pass& pass, F&& in_line, const Table<A>& table, int64_t column) {
+    // Only a long formula gains from pairs.
+    constexpr int kLines = is_costly(kOnlyCurve<E>) ? kReduced : 1;
+    const auto c = table.template gather<E>([&](const A* array) {
+      return in_pairs<kLines>([&](int) { return load_whole<V>(array + column); });
+    });
+    SumsFor<E, Pass, std::remove_const_t<decltype(c.centre)>> sums{};
+#pragma GCC unroll 4
+    for (int k = 0; k < kBand; k += kLines)
+      reduce_at<E>(pass, in_pairs<kLines, PairAccess>(in_line, k), c, sums);
+    return fold_sums<S>(sums);
+  }
+
   // Goes through lines of `width` in aligned vectors.
   static void apply_stretch(const Pass& pass, const Stretch& stretch, int64_t position,
                             int64_t width, const Table<A>& table) {
@@ -148,6 +167,16 @@ class Columns {
       while (column >= width) column -= width;
       const int64_t last = smaller(stretch.end - kWidth, j + width - 1 - column);
       if (j > last) break;
+      if constexpr (kApplied > 1) {
+        for (; j + (kApplied - 1) * kWidth <= last;
+             j += kApplied * kWidth, column += kApplied * kWidth) {
+          const auto at = adjacent<T, kApplied>([&](int k) {
+            return access(pass, stretch, j + k * kWidth, position, std::true_type{}, kWidth);
+          });
+          at.template prefetch<3>();
+          apply<E>(pass, at, at_column<kApplied>(table, column));
+        }
+      }
       while (j <= last) step(std::true_type{}, kWidth);
     }
     if (j < stretch.end) step(std::false_type{}, stretch.end - j);
@@ -158,11 +187,15 @@ class Columns {
   static auto access(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
                      Whole, int count) {
     const uint32_t valid = kGeneral<E> && pass.mask && pass.mask[position] ? ~0u : 0;
-    return Access<T, E, Pass, Whole::value>{pass, stretch, offset, count, valid};
+    return Access<T, E, Pass, Whole::value>{
+        pass, stretch, offset, count, valid, stretch.in_tile + (offset - stretch.begin)};
   }
 
-  static C at_column(const Table<A>& table, int64_t column) {
-    return table.template gather<E>([&](const A* array) { return load_whole<V>(array + column); });
+  template <int kCount = 1>
+  static auto at_column(const Table<A>& table, int64_t column) {
+    return table.template gather<E>([&](const A* array) {
+      return in_pairs<kCount>([&](int k) { return load_whole<V>(array + column + k * kWidth); });
+    });
   }
 
   static Table<A> by_column(const Shape& shape, const Tile& tile, const Matrix<T>& matrix,

@@ -1,5 +1,5 @@
-// What the schedule needs of the code that touches elements. That code is slow to compile, so each
-// element type has a unit of its own, kernels_<dtype>.cpp.
+// What the schedule needs of the code that touches elements. That code is slow to compile, so it
+// has a unit of its own.
 #pragma once
 
 #include <memory>
@@ -16,9 +16,11 @@ class Worker {
   using Total = typename Pass::Total;
   virtual ~Worker() = default;
   // Writes the merged terms of each of the tile's sets, and adds each channel's to `parameters`.
-  virtual void reduce(const Tile& tile, Total* partials, ParameterSlots parameters) = 0;
+  // `kept` is Keeping's, the same in both calls.
+  virtual void reduce(const Tile& tile, Total* partials, ParameterSlots parameters,
+                      float* kept) = 0;
   // Takes a Total for each of the tile's sets.
-  virtual void apply(const Tile& tile, const Total* totals) = 0;
+  virtual void apply(const Tile& tile, const Total* totals, float* kept) = 0;
 };
 
 // The pass's weight and bias are as channels.h wants them.

@@ -12,7 +12,7 @@ class Runs {
   using C = CoefficientsFor<E, V>;
   using S = SumsFor<E, Pass, V>;
   static constexpr int kWidth = kLanes<T>;
-  static constexpr int kChains = 2;  // independent sums, to hide the latency of an add
+  static constexpr int kReduced = kReducedAtOnce<T, E, Pass>, kApplied = kAppliedAtOnce<T, E>;
 
  public:
   // Adds to each channel's `sums`. `pass` is a copy, so the compiler knows that no store changes
@@ -21,10 +21,10 @@ class Runs {
                                                           const Table<A> table,
                                                           const SlopeSums<double*> sums,
                                                           WalkerMemory<A>& memory) {
-    constexpr int64_t kPiece = kChains * kSumDepth * kWidth;
+    constexpr int64_t kPiece = larger(kReduced, 2) * kSumDepth * kWidth;
     const Shape& shape = pass.shape;
     S* pending = memory.template pending<S>(tile.channels);
-    const Stretch stretch{0, 0, distance_to_next(shape, tile), false};
+    const int64_t ahead = distance_to_next(shape, tile);
 
     int64_t pieces = 0;
     const int64_t all_pieces = tile.rows * ceil_div(tile.length, kPiece);
@@ -36,7 +36,9 @@ class Runs {
         const int64_t position = tile.first_position(shape) + row * shape.inner + start;
         int64_t offset = tile.offset(shape) + row * shape.row_length() + start;
         for (int64_t i = 0; i < tile.channels; ++i, offset += shape.inner) {
-          S run = reduce_run(pass, stretch, offset, position, length, table.template spread<E>(i));
+          const int64_t in_tile = (row * tile.channels + i) * tile.length + start;
+          S run = reduce_run(pass, {offset, offset + length, ahead, false, ahead, in_tile},
+                             position, table, i);
           if (!opens) run = merge(pending[i], run);
           if (closes) {
             for_each_sum([&](V lanes, double* totals) { totals[i] += sum_lanes(lanes); }, run,
@@ -66,7 +68,9 @@ class Runs {
         const int64_t position = tile.first_position(shape) + row * shape.inner;
         for (int64_t i = 0; i < tile.channels; i += together) {
           const int64_t begin = tile.offset(shape) + row * shape.row_length() + i * shape.inner;
-          apply_stretch(pass, {begin, begin + together * tile.length, ahead, streams, next},
+          apply_stretch(pass,
+                        {begin, begin + together * tile.length, ahead, streams, next,
+                         row * span + i * tile.length},
                         position, tile.length, table, i);
         }
       }
@@ -86,7 +90,7 @@ class Runs {
                             int64_t length, const Table<A>& table, int64_t i) {
     int64_t j = stretch.begin;
     const auto step = [&](auto whole, int count, const C& c) {
-      const auto at = access(pass, stretch, j, position + j - stretch.begin, whole, count);
+      const auto at = access(pass, stretch, j, position, whole, count);
       at.template prefetch<2>();
       apply<E>(pass, at, c);
       j += count;
@@ -95,6 +99,14 @@ class Runs {
       step(std::false_type{}, smaller(head, length), table.template spread<E>(i));
     for (int64_t stop = stretch.begin + length;; stop += length, ++i) {
       const C c = table.template spread<E>(i);
+      if constexpr (kApplied > 1) {
+        const auto same = table.template spread<E, kApplied>(i);
+        for (const int64_t last = stop - kApplied * kWidth; j <= last; j += kApplied * kWidth) {
+          const auto at = whole_vectors<kApplied>(pass, stretch, j, position);
+          at.template prefetch<2>();
+          apply<E>(pass, at, same);
+        }
+      }
       for (const int64_t last = stop - kWidth; j <= last;) step(std::true_type{}, kWidth, c);
       if (stop == stretch.end) break;
       if (j == stop) continue;
@@ -106,32 +118,41 @@ class Runs {
     if (j < stretch.end) step(std::false_type{}, stretch.end - j, table.template spread<E>(i));
   }
 
+  // `position` is that of the stretch's first element.
   template <class Whole>
   static auto access(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
                      Whole, int count) {
     const bool masked = kGeneral<E> && pass.mask;
-    const uint32_t valid = masked ? bits_from_flags(pass.mask + position, count) : 0;
-    return Access<T, E, Pass, Whole::value>{pass, stretch, offset, count, valid};
+    const uint32_t valid =
+        masked ? bits_from_flags(pass.mask + (position + offset - stretch.begin), count) : 0;
+    return Access<T, E, Pass, Whole::value>{
+        pass, stretch, offset, count, valid, stretch.in_tile + (offset - stretch.begin)};
   }
 
-  static S reduce_run(const Pass& pass, const Stretch& stretch, int64_t offset, int64_t position,
-                      int64_t length, const C& c) {
-    const auto add = [&](int64_t j, auto whole, int count, S& sums) {
-      reduce_at(access(pass, stretch, offset + j, position + j, whole, count), c, sums);
-    };
+  template <int kCount>
+  static auto whole_vectors(const Pass& pass, const Stretch& stretch, int64_t offset,
+                            int64_t position) {
+    return adjacent<T, kCount>([&](int k) {
+      return access(pass, stretch, offset + k * kWidth, position, std::true_type{}, kWidth);
+    });
+  }
+
+  // Of channel `i`.
+  static S reduce_run(const Pass& pass, const Stretch& run, int64_t position, const Table<A>& table,
+                      int64_t i) {
     S total{};
-    int64_t done = 0;
-    if (kUnrollsReduction<E, Pass> && length >= kChains * kWidth) {
-      S chains[kChains] = {};
-      for (; done + kChains * kWidth <= length; done += kChains * kWidth) {
-#pragma GCC unroll 2
-        for (int k = 0; k < kChains; ++k)
-          add(done + k * kWidth, std::true_type{}, kWidth, chains[k]);
-      }
-      total = merge(chains[0], chains[1]);
+    int64_t j = run.begin;
+    if (const int64_t last = run.end - kReduced * kWidth; kReduced > 1 && j <= last) {
+      const auto c = table.template spread<E, kReduced>(i);
+      SumsFor<E, Pass, std::remove_const_t<decltype(c.centre)>> sums{};
+      for (; j <= last; j += kReduced * kWidth)
+        reduce_at<E>(pass, whole_vectors<kReduced>(pass, run, j, position), c, sums);
+      total = fold_sums<S>(sums);
     }
-    for_each_vector<T>(done, length,
-                       [&](int64_t j, auto whole, int count) { add(j, whole, count, total); });
+    const C c = table.template spread<E>(i);
+    for_each_vector<T>(j, run.end, [&](int64_t offset, auto whole, int count) {
+      reduce_at<E>(pass, access(pass, run, offset, position, whole, count), c, total);
+    });
     return total;
   }
 };

@@ -7,6 +7,7 @@
 
 #include "common/arithmetic.h"
 #include "common/dtype.h"
+#include "cpu/exponential.h"
 
 #if defined(__SSE2__)
 #include <immintrin.h>
@@ -53,6 +54,7 @@ using Floats = Vector<float>;
 using Doubles = Vector<double>;
 using Words = VectorOf<uint32_t, kLanes<float>>::type;
 using Halves = Stored<Float16>;
+using Shorts = VectorOf<uint16_t, 2 * kLanes<float>>::type;  // two of those
 
 // Conversions
 
@@ -76,6 +78,13 @@ Vector<T> widen_vector(Stored<T> stored) {
 #elif defined(__AVX2__)
   } else if constexpr (std::is_same_v<T, Float16>) {
     return _mm256_cvtph_ps((__m128i)stored);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    // Loading into both halves is free, and one shuffle then does for extending and shifting.
+    constexpr uint16_t kZero = 0xffff;
+    constexpr Shorts kOrder{kZero, 0x0100, kZero, 0x0302, kZero, 0x0504, kZero, 0x0706,
+                            kZero, 0x0908, kZero, 0x0b0a, kZero, 0x0d0c, kZero, 0x0f0e};
+    return (Floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256((__m128i)stored),
+                                       (__m256i)kOrder);
 #elif defined(__aarch64__)
   } else if constexpr (std::is_same_v<T, Float16>) {
     return (Floats)vcvt_f32_f16((float16x4_t)stored);
@@ -127,6 +136,29 @@ Stored<T> narrow_vector(Vector<T> v) {
     return shorten(T::template narrow<Words>(v));
   }
 }
+
+// narrow_vector() of two at once, for values that are not signalling NaNs. Only AVX2 gains from it.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+inline constexpr bool kNarrowsTwo = true;
+
+inline Shorts narrow_two(BFloat16, Floats a, Floats b) {
+  // The floats' upper and lower halves go into a vector each.
+  constexpr Shorts kApart{0x0100, 0x0504, 0x0908, 0x0d0c, 0x0302, 0x0706, 0x0b0a, 0x0f0e,
+                          0x0100, 0x0504, 0x0908, 0x0d0c, 0x0302, 0x0706, 0x0b0a, 0x0f0e};
+  const __m256i first = _mm256_shuffle_epi8((__m256i)a, (__m256i)kApart);
+  const __m256i second = _mm256_shuffle_epi8((__m256i)b, (__m256i)kApart);
+  const __m256i lower = _mm256_unpacklo_epi64(first, second);
+  const __m256i upper = _mm256_unpackhi_epi64(first, second);
+  // The average's top bit is the carry of lower + 0x7fff + the last bit of upper.
+  const __m256i tie = (__m256i)(((Shorts)upper & 1) | 0x7ffe);
+  const __m256i carry = _mm256_srli_epi16(_mm256_avg_epu16(lower, tie), 15);
+  // The saturation and the maximum keep a NaN of either sign from wrapping round.
+  const __m256i rounded = _mm256_max_epi16(_mm256_adds_epu16(upper, carry), upper);
+  return (Shorts)_mm256_permute4x64_epi64(rounded, _MM_SHUFFLE(3, 1, 2, 0));
+}
+#else
+inline constexpr bool kNarrowsTwo = false;
+#endif
 
 // Memory
 
@@ -322,25 +354,28 @@ struct Math<cpu::Floats> : cpu::VectorMath<float> {
 #endif
   }
 
-  // 2^t = 2^n 2^r, with n the integer nearest t. The relative error is 2e-7.
-  static V exp2(V t) {
-    const auto near_zero = [](V r) {
-      return polynomial(r, 1, 0.693146978, 0.240222421, 0.0555073375, 0.00967151286, 0.00132647271);
-    };
 #if defined(__AVX512F__)
+  static V exp2(V t) {
     const V r = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    return _mm512_scalef_ps(near_zero(r), t - r);
+    return _mm512_scalef_ps(cpu::exp2_near_zero(r), t - r);
+  }
 #else
-    // At these limits the exponent's bits below spell zero and infinity.
-    t = t < -127.0f ? splat(-127.0f) : t;
-    t = t > 128.0f ? splat(128.0f) : t;
-    constexpr float kRounder = 0x1.8p23f + 127;  // leaves n + 127 in the low bits
-    const V rounded = t + kRounder;
-    const V r = t - (rounded - kRounder);
-    const V power = bits_as<V>(bits_as<cpu::Words>(rounded) << 23);
-    return power * near_zero(r);
+  static V exp2(V t) { return cpu::exp2_by_bits(t); }
+  static V sigmoid(V z) { return cpu::sigmoid_by_bits(z); }
+
+  // The float whose exponent bits are the low bits of `v`.
+  static V as_exponent(V v) { return bits_as<V>(bits_as<cpu::Words>(v) << 23); }
+
+  // Passes NaN through.
+  static V clamp(V v, float least, float most) {
+#if defined(__AVX2__)
+    return _mm256_min_ps(splat(most), _mm256_max_ps(splat(least), v));
+#else
+    v = v < least ? splat(least) : v;
+    return v > most ? splat(most) : v;
 #endif
   }
+#endif
 };
 
 }  // namespace torchnorm

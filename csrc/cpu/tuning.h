@@ -14,6 +14,9 @@ inline constexpr int64_t kBytesPerChannel = 128;
 inline constexpr int64_t kSlabBytes = 256 << 10;
 // The largest slab that still counts as staying in L2.
 inline constexpr int64_t kMaxOwnedBytes = 512 << 10;
+// The most that a thread keeps of the gradient before a smooth activation. On Zen 3, at 5 MB,
+// reading it back from L3 is no faster than working it out again.
+inline constexpr int64_t kMaxKeptBytes = 3 << 20;
 // Applying goes backwards in chunks of this size, within which the hardware still prefetches.
 inline constexpr int64_t kChunkBytes = 256 << 10;
 

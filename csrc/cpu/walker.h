@@ -13,10 +13,26 @@ namespace torchnorm::cpu {
 // How many terms a float32 sum takes before it is added to a sum of the next level.
 inline constexpr int kSumDepth = 32;
 
-// A smooth activation hides the latency of the sums by itself, and copies of it are slow to
-// compile.
-template <Epilogue E, class Pass>
-inline constexpr bool kUnrollsReduction = !Pass::kBackward || !(kGeneral<E> || kOnlySmooth<E>);
+// Whether the activation's formula is long, and its derivative therefore worth keeping.
+constexpr bool is_costly(Curve curve) {
+  return Activation{curve}.smooth() && curve != Curve::kHardswish;
+}
+
+// How many vectors a step takes at once; see pair.h. With AVX2 on Zen 3, SiLU is 20% faster on
+// four than on one, and 10% on two. More take longer to compile, so rarer cases get fewer.
+template <class T, Epilogue E>
+inline constexpr int kAppliedAtOnce = [] {
+  if (kVectorBytes != 32 || kGeneral<E> || std::is_same_v<T, double>) return 1;
+  if (E == only(Curve::kSilu)) return std::is_same_v<T, Float16> ? 2 : 4;
+  return !is_costly(kOnlyCurve<E>) && std::is_same_v<T, BFloat16> ? 2 : 1;
+}();
+
+// A short formula needs several too, to hide the latency of its sums.
+template <class T, Epilogue E, class Pass>
+inline constexpr int kReducedAtOnce = [] {
+  if (Pass::kBackward) return kGeneral<E> || is_costly(kOnlyCurve<E>) ? kAppliedAtOnce<T, E> : 2;
+  return kVectorBytes == 32 && !kGeneral<E> ? 4 : 2;
+}();
 
 // Uninitialised memory that is reused from tile to tile.
 template <class S>
@@ -34,6 +50,14 @@ class Scratch {
   std::unique_ptr<S[]> data_;
   int64_t capacity_ = 0;
 };
+
+// The sums of each vector in a Pair, added up.
+template <class S, class Paired>
+S fold_sums(const Paired& paired) {
+  S sums;
+  for_each_sum([](auto& sum, const auto& pair) { sum = folded(pair); }, sums, paired);
+  return sums;
+}
 
 // What a walker needs for itself.
 template <class A>
@@ -79,9 +103,11 @@ struct Table {
     return c;
   }
 
-  template <Epilogue E>
+  template <Epilogue E, int kCount = 1>
   auto spread(int64_t i) const {
-    return gather<E>([&](const A* array) { return splat<Vector<A>>(array[i]); });
+    return gather<E>([&](const A* array) {
+      return in_pairs<kCount>([&](int) { return splat<Vector<A>>(array[i]); });
+    });
   }
 
   Coefficients<A> get(int64_t i) const {

@@ -11,18 +11,19 @@ template <class T, Epilogue E, class Pass>
 class TypedWorker final : public Worker<Pass> {
   using A = Wide<T>;
   static constexpr Epilogue kReducing = kReducingEpilogue<E, Pass>;
+  static constexpr bool kKeeps = Pass::kBackward && is_costly(kOnlyCurve<E>);
   using Total = typename Pass::Total;
 
  public:
   TypedWorker(const Pass& pass, const Plan& plan) : pass_(pass), plan_(plan) {}
 
-  void reduce(const Tile& tile, Total* partials, ParameterSlots parameters) override {
+  void reduce(const Tile& tile, Total* partials, ParameterSlots parameters, float* kept) override {
     const Table<A> table = Table<A>::in(table_, tile.channels);
     const Shape& shape = pass_.shape;
     if constexpr (Pass::kBackward) {
       saved_coefficients(pass_, tile, table);
       if constexpr (kExtended<E>) extend_coefficients(pass_, tile, table);
-      const SlopeSums<double*> sums = walk(pass_, plan_.runs, tile, table);
+      const SlopeSums<double*> sums = walk(keeping(kept), plan_.runs, tile, table);
       settle_channels(pass_, tile, table, sums, partials, parameters.affine);
       for (int64_t i = 0; kHasSlopes<E> && parameters.slopes && i < tile.channels; ++i)
         parameters.slopes[i] += sums.third[i];
@@ -39,7 +40,7 @@ class TypedWorker final : public Worker<Pass> {
     }
   }
 
-  void apply(const Tile& tile, const Total* totals) override {
+  void apply(const Tile& tile, const Total* totals, float* kept) override {
     const Table<A> table = Table<A>::in(table_, tile.channels);
     final_coefficients(pass_, tile, totals, table);
     if constexpr (kExtended<E>) extend_coefficients(pass_, tile, table);
@@ -47,10 +48,21 @@ class TypedWorker final : public Worker<Pass> {
       // The reduction has written grad_residual.
       if (pass_.reduces()) return write<Epilogue::kNone>(pass_.from_grad_residual(), tile, table);
     }
+    if constexpr (kKeeps) {
+      if (kept) return write<Epilogue::kNone>(keeping(kept), tile, table);
+    }
     write<E>(pass_, tile, table);
   }
 
  private:
+  auto keeping(float* kept) const {
+    if constexpr (kKeeps) {
+      return Keeping{pass_, kept};
+    } else {
+      return pass_;
+    }
+  }
+
   void measure(const Pass& pass, bool runs, const Tile& tile, const Table<A>& table,
                Total* partials) {
     sample_centres<T>(pass, tile, table);
@@ -59,12 +71,13 @@ class TypedWorker final : public Worker<Pass> {
     }
   }
 
-  SlopeSums<double*> walk(const Pass& pass, bool runs, const Tile& tile, const Table<A>& table) {
+  template <class Reduced>
+  SlopeSums<double*> walk(const Reduced& pass, bool runs, const Tile& tile, const Table<A>& table) {
     const SlopeSums<double*> sums = zeroed_sums<kReducing, Pass>(sums_, tile.channels);
     if (runs) {
-      Runs<T, kReducing, Pass>::reduce_tile(pass, tile, table, sums, memory_);
+      Runs<T, kReducing, Reduced>::reduce_tile(pass, tile, table, sums, memory_);
     } else {
-      Columns<T, kReducing, Pass>::reduce_tile(pass, tile, table, sums, memory_);
+      Columns<T, kReducing, Reduced>::reduce_tile(pass, tile, table, sums, memory_);
     }
     return sums;
   }

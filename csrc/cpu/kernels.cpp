@@ -1,6 +1,4 @@
 // Which epilogues get loops of their own, and the definitions behind kernels.h.
-#pragma once
-
 #include "cpu/short_sets.h"
 #include "cpu/worker.h"
 
@@ -60,5 +58,14 @@ void Kernels<T, Pass>::run_short_sets(const Pass& pass, const Plan& plan, const 
   }
   run(ShortSets<T, Epilogue::kEvery, Pass>(pass));
 }
+
+template struct Kernels<float, Forward>;
+template struct Kernels<float, Backward>;
+template struct Kernels<double, Forward>;
+template struct Kernels<double, Backward>;
+template struct Kernels<Float16, Forward>;
+template struct Kernels<Float16, Backward>;
+template struct Kernels<BFloat16, Forward>;
+template struct Kernels<BFloat16, Backward>;
 
 }  // namespace torchnorm::cpu

@@ -1,8 +1,0 @@
-#include "cpu/instances.h"
-
-namespace torchnorm::cpu {
-
-template struct Kernels<double, Forward>;
-template struct Kernels<double, Backward>;
-
-}  // namespace torchnorm::cpu
