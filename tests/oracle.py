@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.linalg import vector_norm
 
 import torchnorm
 
@@ -44,10 +45,18 @@ def assert_output(actual, expected):
     assert_within(actual, expected, bound, "output")
 
 
-def assert_gradient(actual, expected, name, scale=0.0):
-    """Within 1e-4 of the largest value. Where the terms of a gradient cancel, as they do for two
-    values per channel, the rounding of the terms themselves remains: `scale` is their size."""
-    largest = float(expected.abs().max()) if expected.numel() else 0.0
+def assert_gradient(actual, expected, name, scale=None, channel_dim=1):
+    """Each channel within 1e-4 of its own largest value; in a vector each entry is a channel.
+
+    Where the terms of a gradient cancel, as they do for two values per channel, the rounding of the
+    terms themselves remains: `scale` is their size. A vector's entries are sums, whose terms are
+    taken to be as large as its largest entry unless `scale` says better."""
+    largest = expected.detach().abs()
+    if expected.dim() > 1 and expected.numel():
+        others = [axis for axis in range(expected.dim()) if axis != channel_dim % expected.dim()]
+        largest = largest.amax(others, keepdim=True)
+    if scale is None:
+        scale = largest.max() if expected.dim() <= 1 and expected.numel() else 0.0
     if actual.dtype == torch.float64:
         bound = 1e-10 * largest + 1e-14 * scale
     else:
@@ -139,22 +148,31 @@ def check(
         )
     assert y.dtype == x.dtype
     assert_output(y, expected.detach())
-    assert_gradient(mean, expected_mean, "running_mean")
-    assert_gradient(var, expected_var, "running_var")
+    mean_terms = 1 + expected_var.sqrt()  # the old mean is about 1
+    assert_gradient(mean, expected_mean, "running_mean", mean_terms)
+    assert_gradient(var, expected_var, "running_var", 0.0)
 
-    size = float(grad.nan_to_num().abs().max())
+    # The size of each gradient's terms, by channel. A sum's is the root of its terms' squares.
+    positions = [0, *range(2, x.dim())]
+    outer = hidden(grad.cpu().double().movedim(channel_dim, 1)).abs()
     unit = (spread.detach() + eps).rsqrt() * (count > 1 if training else 1)
     unit = unit if weight is None else unit * vector(weight).abs()
+    through_input = (outer * unit).amax(positions, keepdim=True)
+    if groups:  # the channels of a group share their terms
+        shared = through_input.reshape(groups, -1).amax(1).repeat_interleave(channels // groups)
+        through_input = shared.reshape(through_input.shape)
     scales = {
-        "input": size * float(unit.max()),
-        "weight": size * max(1, float(standardised.detach().abs().max())),
+        "input": through_input.movedim(1, channel_dim),
+        "residual": outer.amax(positions, keepdim=True).movedim(1, channel_dim),
+        "weight": vector_norm(outer * standardised.detach().abs().clamp(min=1), dim=positions),
+        "bias": vector_norm(outer, dim=positions),
     }
     gradients = torch.autograd.grad(y, list(ours.values()), grad)
     for (name, tensor), actual, wanted in zip(
         ours.items(), gradients, expected_gradients, strict=True
     ):
         assert actual.dtype == tensor.dtype
-        assert_gradient(actual, wanted, f"gradient of {name}", scales.get(name, size))
+        assert_gradient(actual, wanted, f"gradient of {name}", scales[name], channel_dim)
     return y.detach()
 
 

@@ -69,6 +69,19 @@ def test_extreme_spread(place, std):
     check(place(x))
 
 
+def test_the_oracle_sees_a_lost_gradient_in_a_channel_of_extreme_spread(monkeypatch):
+    def losing(input, *arguments, **keywords):
+        input.register_hook(lambda grad: grad.index_fill(1, torch.tensor([0]), 0))
+        return batch_norm(input, *arguments, **keywords)
+
+    batch_norm = torchnorm.functional.batch_norm
+    monkeypatch.setattr(torchnorm.functional, "batch_norm", losing)
+    x = torch.randn(SHAPE)
+    x[:, 0] *= 1e18
+    with pytest.raises(AssertionError, match="gradient of input"):
+        check(x)
+
+
 def test_a_variance_beyond_float32_still_normalises(place, device):
     x = place(torch.randn(SHAPE) * 1e30)
     layer = torchnorm.BatchNorm(8, device=device)
