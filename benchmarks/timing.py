@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from torchnorm import _backends
+from torchnorm._core import backends
 
 CPU = torch.device("cpu")
 
@@ -23,7 +23,7 @@ def describe(device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
-        f"{model[1] if model else 'CPU'}, {_backends.instruction_sets[0]}, "
+        f"{model[1] if model else 'CPU'}, {backends.instruction_sets[0]}, "
         f"{torch.get_num_threads()} threads, torch {torch.__version__}"
     )
 

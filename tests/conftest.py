@@ -9,7 +9,8 @@ import torch
 
 import torchnorm
 from tests import emulator
-from torchnorm import _C, _backends, _dispatch
+from torchnorm import _C
+from torchnorm._core import backends, route
 from torchnorm.tuning import STRATEGIES
 
 hypothesis.settings.register_profile(
@@ -27,7 +28,7 @@ CPU = [
     pytest.param(
         name,
         marks=pytest.mark.skipif(
-            name not in _backends.instruction_sets, reason=f"this processor has no {name}"
+            name not in backends.instruction_sets, reason=f"this processor has no {name}"
         ),
     )
     for name in ("avx512", "avx2", "baseline")
@@ -36,8 +37,8 @@ EMULATED = [f"emulated-{name}" for name in STRATEGIES]
 GPU = [pytest.param(f"gpu-{name}", marks=needs_gpu) for name in STRATEGIES]
 
 
-def only_on(*backends):
-    return pytest.mark.parametrize("device", backends, indirect=True)
+def only_on(*names):
+    return pytest.mark.parametrize("device", names, indirect=True)
 
 
 # For what does not depend on the instruction set or the strategy.
@@ -52,7 +53,7 @@ def cpu_tensors_served_by(path):
     try:
         yield
     finally:
-        _C.load_backend(cuda=False, path=_backends.library(f"cpu_{_backends.instruction_sets[0]}"))
+        _C.load_backend(cuda=False, path=backends.library(f"cpu_{backends.instruction_sets[0]}"))
 
 
 @contextlib.contextmanager
@@ -65,17 +66,21 @@ def backend(name, seed=0):
         if kind == "emulated":
             emulator.configure(seed=seed)
             stack.enter_context(cpu_tensors_served_by(emulator.library()))
-        elif kind == "reference":
+        elif kind in ("reference", "stock"):
+            # A device that the kernels cannot run on, where torch's take their place.
+            emulator.configure(machine=emulator.UNUSABLE["old GPU"][0])
+            stack.enter_context(cpu_tensors_served_by(emulator.library()))
             patch = stack.enter_context(pytest.MonkeyPatch.context())
-            patch.setattr(_dispatch, "_kernels_serve", lambda *_: False)
-            patch.setattr(_dispatch, "_is_usual", lambda *_: False)
+            patch.setattr(backends, "serve", lambda _: False)
+            if kind == "reference":
+                patch.setattr(route, "_is_opaque", lambda _: True)
         elif kind not in ("gpu", "best"):
-            stack.enter_context(cpu_tensors_served_by(_backends.library(f"cpu_{kind}")))
+            stack.enter_context(cpu_tensors_served_by(backends.library(f"cpu_{kind}")))
         yield torch.device("cuda" if kind == "gpu" else "cpu")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and _backends.has_cuda):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and backends.has_cuda):
         pytest.skip("needs a GPU, and torchnorm's CUDA kernels")
 
 

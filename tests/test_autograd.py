@@ -12,6 +12,7 @@ import torchnorm
 from tests.conftest import on_each_device
 from tests.oracle import ACTIVATIONS, assert_gradient, padded, random
 from torchnorm import _C
+from torchnorm._core.call import Gradients
 
 SHAPES = [((5, 4), False), ((3, 4, 2), False)] + [
     (s, last) for s in [(2, 4, 3, 2), (2, 4, 2, 1, 3)] for last in (False, True)
@@ -98,12 +99,13 @@ def test_any_subset_of_gradients(device, mode):
 
 
 def test_unwanted_gradients_are_not_computed(monkeypatch):
-    calls = []
-    monkeypatch.setattr(_C, "backward_into", lambda *arguments: calls.append(arguments) or True)
+    calls, backward = [], _C.backward
+    monkeypatch.setattr(_C, "backward", lambda *given: calls.append(backward(*given)) or calls[-1])
     layer = torchnorm.BatchNorm(3)
     layer.weight.requires_grad_(False)
     layer(torch.randn(5, 3)).sum().backward()
-    assert [output is not None for output in calls[0][15:20]] == [False, False, True, False, False]
+    computed = {name for name, t in Gradients(*calls[0])._asdict().items() if t is not None}
+    assert computed == {"bias"}
 
 
 @pytest.mark.parametrize(

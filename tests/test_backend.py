@@ -304,7 +304,11 @@ def test_inductor_is_the_default_and_no_tensor_changes_layout_for_us():
     call(x).sum().backward()
     with torch.profiler.profile() as profile:
         call(x).sum().backward()
-    ours = [e for e in profile.events() if e.name.startswith("torchnorm::normalise")]
+    ours = [
+        e
+        for e in profile.events()
+        if e.name.startswith(("torchnorm::norm_forward", "torchnorm::norm_backward"))
+    ]
     children = {child.name for event in ours for child in event.cpu_children}
     assert len(ours) == 4 and "aten::contiguous" not in children
 

@@ -84,7 +84,7 @@ def test_inductor_runs_our_kernels(checkpointing):
     assert model.first.num_batches_tracked == 2 * len(SHAPES)
     with torch.profiler.profile() as profile:
         train(torch.compile(model, fullgraph=True), model, SHAPES[:1], last=True)
-    assert sum(event.name == "torchnorm::backward_into" for event in profile.events()) == 4
+    assert sum(event.name == "torchnorm::backward" for event in profile.events()) == 4
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -98,8 +98,8 @@ def test_autograd_is_traced_out_of_the_graph(mode):
     with mode():
         layer = torch.compile(torchnorm.BatchNorm(4), backend=aot_autograd(fw_compiler=record))
         layer(torch.randn(3, 4, 5))
-    assert [name for name in called if "torchnorm.normalise" in name] == [
-        "torchnorm.normalise_forward.default"
+    assert [name for name in called if "torchnorm.norm" in name and "track" not in name] == [
+        "torchnorm.norm_forward.default"
     ]
 
 

@@ -174,7 +174,7 @@ def test_report_says_why_a_layer_was_left():
         "lazy": nn.LazyBatchNorm2d(),
         "TorchScript": torch.jit.script(nn.BatchNorm2d(4)),
         "sync=True": nn.SyncBatchNorm(4),
-        "neither": nn.InstanceNorm2d(4),
+        "not a BatchNorm": nn.LayerNorm(4),
     }
     model = nn.ModuleDict({"conv": nn.Conv2d(4, 4, 1), "norm": nn.BatchNorm2d(4), **left})
     assert torchnorm.report(model)[0].note == "convert(model) would convert it"

@@ -9,6 +9,7 @@ from torch import nn
 import torchnorm
 from tests.conftest import on_each_device, only_on
 from tests.oracle import ACTIVATIONS, DTYPES, assert_gradient, assert_output, check, padded, random
+from torchnorm import _C
 
 LAYOUTS = [
     ((5, 11, 7, 7), False),
@@ -130,7 +131,9 @@ def test_mask_that_leaves_too_few_values(device, count):
 def test_what_is_kept_for_backward(device, activation, added, tensors):
     x = random((8, 4, 32, 32), device).requires_grad_()
     y = torchnorm.BatchNorm(4)(x, activation=activation, residual=x + 1 if added else None)
-    kept = sum(t.nbytes for t in y.grad_fn.saved_tensors if t is not None)
+    kept = sum(t.nbytes for t in (*y.grad_fn.saved_tensors, *y.grad_fn.exact) if t is not None)
+    if tensors % 1 and _C.gates_per_byte(False, 4) == 8:
+        tensors = 1 + 1 / 32  # the CPU's gates are a bit each
     assert kept / x.nbytes == pytest.approx(tensors, abs=0.01)
 
 

@@ -11,7 +11,6 @@ from torch import nn
 import torchnorm
 from tests.conftest import on_each_device
 from tests.oracle import random
-from torchnorm import _backends
 
 NAMES = {"BatchNorm1d": (5, 4, 3), "BatchNorm2d": (5, 4, 3, 2), "BatchNorm3d": (5, 4, 3, 2, 2)}
 
@@ -88,16 +87,6 @@ def test_autocast(device, dtype):
     torch.testing.assert_close(
         ours, theirs, rtol=torch.finfo(dtype).eps, atol=torch.finfo(dtype).eps
     )
-
-
-def test_missing_cuda_kernels_warn_once(monkeypatch, recwarn):
-    monkeypatch.setattr(_backends, "has_cuda", False)
-    monkeypatch.setattr(_backends, "_warned", False)
-    with torch._subclasses.FakeTensorMode():
-        x = torch.empty(5, 3, 4, device="cuda")
-        for _ in range(2):
-            assert torchnorm.functional.batch_norm(x, None, None, training=True).shape == x.shape
-    assert sum("nvcc" in str(warning.message) for warning in recwarn) == 1
 
 
 def step(seed):

@@ -95,7 +95,7 @@ def test_dense_inputs_are_not_copied(last, channel_dim):
     with torch.profiler.profile() as profile:
         torch.autograd.grad(torchnorm.BatchNorm(6)(x, channel_dim=channel_dim), x, grad)
     names = {event.name for event in profile.events()}
-    assert {"torchnorm::forward_into", "torchnorm::backward_into"} <= names
+    assert {"torchnorm::forward", "torchnorm::backward"} <= names
     assert not {"aten::copy_", "aten::clone"} & names
 
 

@@ -37,10 +37,10 @@ def test_an_overflow_spares_the_statistics_but_shows_in_the_output(device, bad):
 
 @on_each_device
 def test_a_variance_too_large_for_the_buffer_is_not_stored(device):
-    layer = torchnorm.BatchNorm(2, device=device).half()
-    y = layer((torch.randn(100, 2) * torch.tensor([1, 5000])).to(device, torch.float16))
-    assert y.isfinite().all() and layer.running_var.dtype == torch.float16
-    assert layer.running_var[0] != 1 and layer.running_var[1] == 1
+    mean, var = torch.ones(2, 2, device=device, dtype=torch.float16)
+    x = (torch.randn(100, 2) * torch.tensor([1, 5000])).to(device, torch.float16)
+    assert torchnorm.functional.batch_norm(x, mean, var, training=True).isfinite().all()
+    assert var[0] != 1 and var[1] == 1
 
 
 @on_each_device

@@ -65,4 +65,4 @@ def kernel_calls(run):
     """How many times `run` calls the forward kernels."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run()
-    return sum(event.name == "torchnorm::forward_into" for event in profile.events())
+    return sum(event.name == "torchnorm::forward" for event in profile.events())

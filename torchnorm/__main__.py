@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 
 import torchnorm
-from torchnorm import _C, _backends
+from torchnorm import _C
+from torchnorm._core import backends
 
 
 def cuda_status() -> str:
     if not _C.cuda_architectures:
-        return "not built, as there was no nvcc; CUDA tensors take plain torch operations"
+        return "not built, as there was no nvcc"
     built = f"built for {_C.cuda_architectures}"
-    if not _backends.has_cuda:
+    if not backends.has_cuda:
         return f"{built}; not loaded, as this torch has no CUDA"
     return built if torch.cuda.is_available() else f"{built}; no GPU in sight"
 
@@ -40,13 +41,19 @@ def worst_error(device: torch.device) -> float:
 
 def main() -> int:
     print(f"torchnorm {torchnorm.__version__}, compiler {_C.compiler}, torch {torch.__version__}")
-    print(f"CPU kernels:  {_backends.instruction_sets[0]} on {torch.get_num_threads()} threads")
+    print(f"CPU kernels:  {backends.instruction_sets[0]} on {torch.get_num_threads()} threads")
     print(f"CUDA kernels: {cuda_status()}")
     devices = {torch.device("cpu"): "cpu"}
     for index in range(torch.cuda.device_count()):
         devices[torch.device("cuda", index)] = f"cuda:{index} ({torch.cuda.get_device_name(index)})"
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is not None and accelerator.type != "cuda":
+        devices[accelerator] = str(accelerator)
     failed = False
     for device, name in devices.items():
+        if cause := backends.obstacle(device):
+            print(f"No self-check on {name}. {backends.explain(device, cause)}")
+            continue
         error = worst_error(device)
         passed = error <= 1e-5
         failed |= not passed

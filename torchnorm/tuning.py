@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchnorm import _C, _backends, _checks, _layout
+from torchnorm import _C
+from torchnorm._core import backends, checks, layout
 
 __all__ = ["STRATEGIES", "Plan", "plan", "strategy"]
 
@@ -37,11 +38,15 @@ def plan(
     channel_dim: int = 1,
 ) -> Plan:
     """The plan for a training pass over `input`: BatchNorm's, or GroupNorm's with `groups`."""
-    channel_dim = _checks.channel_axis(input, channel_dim, groups)
+    channel_dim = checks.channel_axis(input, channel_dim, grouped=groups != 0)
     if not (input.is_cpu or input.is_cuda):
         raise ValueError(f"input must be on the CPU or a CUDA device, got {input.device}")
-    _backends.look_for_collectives()
-    dense = torch.empty_like(input, device="meta", memory_format=_layout.memory_format(input))
+    if cause := backends.obstacle(input.device):
+        raise RuntimeError(
+            f"there is no plan, as the kernels cannot run on {input.device}: {cause}"
+        )
+    backends.look_for_collectives()
+    dense = torch.empty_like(input, device="meta", memory_format=layout.memory_format(input))
     with torch.cuda.device_of(input):
         return Plan(
             **_C.plan(
@@ -51,7 +56,7 @@ def plan(
                 dense.stride(),
                 dense.element_size(),
                 channel_dim,
-                groups,
+                groups or None,
                 masked,
                 backward,
             )
@@ -64,7 +69,7 @@ def strategy(name: str) -> Iterator[None]:
 
     "two_pass", "block", "cluster" or "grid" is used wherever it can run, and "two_pass" elsewhere.
     "any" lets the planner choose among all four. So does "default", but it leaves out "grid" once
-    torch.distributed has a process group.
+    torch.distributed has a group of several processes whose backend is not gloo.
     """
     if name not in _C.strategies:
         raise ValueError(f"strategy must be one of {', '.join(_C.strategies)}, got {name!r}")

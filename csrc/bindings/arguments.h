@@ -1,67 +1,51 @@
-// Turns an operator's tensors into raw pointers, refusing any that a kernel could not safely use.
+// Turns tensors into raw pointers, refusing any that a kernel could not safely use.
 #pragma once
 
-#include <torch/csrc/stable/tensor.h>
-
-#include <algorithm>
 #include <optional>
-#include <sstream>
 
+#include "bindings/borrowed.h"
 #include "common/passes.h"
 
 namespace torchnorm {
 
-using torch::headeronly::ScalarType;
-using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
-
-// The prefix tells torchnorm/_dispatch.py that nothing has been changed.
-template <class... Words>
-void require(bool condition, const Words&... words) {
-  if (condition) return;
-  std::ostringstream message;
-  ((message << "torchnorm: bad argument: ") << ... << words);
-  throw std::runtime_error(message.str());
-}
-
-// The axis that comes i-th, from the outermost, in each memory format.
+// The axis that comes i-th, from the outermost, in each memory order.
 inline int64_t contiguous_axis(int64_t i, int64_t) { return i; }
 inline int64_t channels_last_axis(int64_t i, int64_t rank) {
   return i == 0 ? 0 : i == rank - 1 ? 1 : i + 1;
 }
 
+// With `exactly`, axes of size one have the usual strides too.
 template <class AxisAt>
-bool is_dense(Sizes sizes, Sizes strides, AxisAt axis_at) {
-  if (std::find(sizes.begin(), sizes.end(), 0) != sizes.end()) return true;
+bool is_dense(Sizes sizes, Sizes strides, AxisAt axis_at, bool exactly = false) {
+  if (std::ranges::find(sizes, 0) != sizes.end()) return true;
   int64_t stride = 1;
   for (int64_t i = std::ssize(sizes) - 1; i >= 0; --i) {
     const int64_t axis = axis_at(i, sizes.size());
-    if (sizes[axis] != 1 && strides[axis] != stride) return false;
+    if ((exactly || sizes[axis] != 1) && strides[axis] != stride) return false;
     stride *= sizes[axis];
   }
   return true;
 }
 
-// `groups` is 0 for BatchNorm. The tensor is contiguous, or dense with axis 1 innermost.
-inline Shape shape_of(Sizes sizes, Sizes strides, int64_t channel_dim, int64_t groups) {
-  const int64_t rank = sizes.size();
-  require(rank >= 2 && strides.size() == sizes.size(),
-          "input must have at least 2 dimensions, got ", rank);
-  const int64_t first_axis = groups > 0 ? 1 : 0;
-  require(channel_dim >= first_axis && channel_dim < rank, "channel_dim must be in [", first_axis,
-          ", ", rank, "), got ", channel_dim);
+// Of a contiguous or channels_last tensor. BatchNorm has no `groups`.
+inline Shape shape_of(Sizes sizes, Sizes strides, int64_t channel_dim,
+                      std::optional<int64_t> groups) {
+  const int64_t rank = sizes.size(), first_axis = groups ? 1 : 0;
+  require(rank >= 2 && strides.size() == sizes.size(), Reason::kShape, "input");
+  if (channel_dim < 0) channel_dim += rank;
+  require(channel_dim >= first_axis && channel_dim < rank, Reason::kValue, "channel_dim");
   Shape shape;
   shape.channels = sizes[channel_dim];
-  require(shape.channels > 0, "input must have channels, got none");
-  require(groups >= 0 && (groups == 0 || shape.channels % groups == 0),
-          "groups must be 0 or divide ", shape.channels, " channels, got ", groups);
-  if (groups > 0) {
+  require(shape.channels > 0, Reason::kShape, "input");
+  if (groups) {
+    require(*groups > 0 && shape.channels % *groups == 0, Reason::kValue, "groups");
     shape.samples = sizes[0];
-    shape.group = shape.channels / groups;
+    shape.group = shape.channels / *groups;
   }
 
   const bool contiguous = is_dense(sizes, strides, contiguous_axis);
-  require(contiguous || is_dense(sizes, strides, channels_last_axis),
-          "input must be contiguous or channels_last");
+  require(contiguous || ((rank == 4 || rank == 5) && is_dense(sizes, strides, channels_last_axis)),
+          Reason::kLayout, "input");
   int64_t* side = &shape.outer;
   for (int64_t i = first_axis; i < rank; ++i) {
     const int64_t axis = contiguous ? i : channels_last_axis(i, rank);
@@ -76,102 +60,117 @@ inline Shape shape_of(Sizes sizes, Sizes strides, int64_t channel_dim, int64_t g
   return shape;
 }
 
-inline DType dtype_of(ScalarType type, const char* name) {
-  if (type == ScalarType::Float) return DType::kFloat32;
-  if (type == ScalarType::Double) return DType::kFloat64;
-  if (type == ScalarType::Half) return DType::kFloat16;
-  require(type == ScalarType::BFloat16, name,
-          " must be float32, float64, float16 or bfloat16, got ", type);
-  return DType::kBFloat16;
-}
-
 // Checks the other tensors against the input. An absent one gives a null pointer.
-template <class Tensor>
 class Arguments {
-  using OptionalTensor = std::optional<Tensor>;
-
  public:
-  Arguments(const Tensor& input, int64_t channel_dim, int64_t groups)
-      : sizes_(input.sizes()),
-        strides_(input.strides()),
-        type_(input.scalar_type()),
-        cuda_(input.is_cuda()),
-        device_(input.get_device_index()),
-        shape_(shape_of(sizes_, strides_, channel_dim, groups)) {}
+  Arguments(const Borrowed& input, int64_t channel_dim, std::optional<int64_t> groups)
+      : input_(input),
+        shape_(shape_of(input.sizes(), input.strides(), channel_dim, groups)),
+        dtype_(input.dtype()),
+        grouped_(groups.has_value()) {}
 
+  const Borrowed& input() const { return input_; }
   const Shape& shape() const { return shape_; }
+  DType dtype() const { return dtype_; }
+  bool grouped() const { return grouped_; }
 
-  template <class P = void>
-  P* like_input(const OptionalTensor& tensor, const char* name) const {
+  bool is_channels_last() const {
+    return !is_dense(input_.sizes(), input_.strides(), contiguous_axis);
+  }
+
+  // channels_last, but torch's operators would not take it for that, as after an unsqueeze.
+  bool has_odd_strides() const {
+    return is_channels_last() &&
+           !is_dense(input_.sizes(), input_.strides(), channels_last_axis, true);
+  }
+
+  void* like_input(const Borrowed& tensor) const {
     if (!tensor) return nullptr;
-    check_type(*tensor, name, type_);
-    require(tensor->sizes().equals(sizes_), name, " must have the input's shape");
-    const Sizes strides = tensor->strides();
-    for (size_t axis = 0; axis < sizes_.size() && shape_.elements() > 0; ++axis) {
-      require(sizes_[axis] == 1 || strides[axis] == strides_[axis], name,
-              " must have the input's stride ", strides_[axis], " on axis ", axis, ", got ",
-              strides[axis]);
+    tensor.check(tensor.dtype() == dtype_, Reason::kDtype);
+    tensor.check(std::ranges::equal(tensor.sizes(), input_.sizes()), Reason::kShape);
+    for (int64_t axis = 0; axis < input_.rank() && shape_.elements() > 0; ++axis) {
+      tensor.check(input_.sizes()[axis] == 1 || tensor.strides()[axis] == input_.strides()[axis],
+                   Reason::kLayout);
     }
-    return data<P>(*tensor, name);
+    return data(tensor);
   }
 
-  // `P` is const for a tensor that is only read, which spares a copy-on-write one its copy.
-  template <class P = void>
-  PerChannel per_channel(const OptionalTensor& tensor, const char* name) const {
+  PerChannel per_channel(const Borrowed& tensor) const {
     if (!tensor) return {};
-    const Sizes sizes = tensor->sizes();
-    require(sizes.equals({shape_.channels}), name, " must be a vector of ", shape_.channels,
-            " elements, got ", tensor->numel(), " in ", sizes.size(), " dimensions");
-    const int64_t stride = tensor->strides()[0];
-    require(std::is_const_v<P> || stride != 0 || shape_.channels == 1, name,
-            " is written to, so it must not be an expanded tensor");
-    return {const_cast<void*>(data<P>(*tensor, name)), stride,
-            dtype_of(tensor->scalar_type(), name)};
+    tensor.check(tensor.rank() == 1 && tensor.numel() == shape_.channels, Reason::kShape);
+    return {data(tensor), tensor.strides()[0], tensor.dtype()};
   }
 
-  // A dense tensor of `count` P. Only a mask has a reason to be channels_last.
+  PerChannel written_per_channel(const Borrowed& tensor) const {
+    const PerChannel vector = per_channel(tensor);
+    tensor.check(vector.stride != 0 || shape_.channels == 1, Reason::kLayout);
+    return vector;
+  }
+
+  // A weight or a bias, which with groups may have a row for each sample.
+  PerChannel affine(const Borrowed& tensor) const {
+    if (!tensor || tensor.rank() != 2 || !grouped_) return per_channel(tensor);
+    const int64_t sizes[] = {shape_.samples, shape_.channels};
+    tensor.check(std::ranges::equal(tensor.sizes(), sizes), Reason::kShape);
+    tensor.check(element_bytes(tensor.dtype()) >= 4, Reason::kDtype);
+    tensor.check(is_dense(tensor.sizes(), tensor.strides(), contiguous_axis), Reason::kLayout);
+    return {data(tensor), 1, tensor.dtype(), shape_.channels};
+  }
+
+  PerChannel slopes(const Borrowed& tensor) const {
+    if (tensor && tensor.rank() <= 1 && tensor.numel() == 1)
+      return {data(tensor), 0, tensor.dtype()};
+    return per_channel(tensor);
+  }
+
+  // `count` structs of float64, whose bits may be held as int64.
   template <class P>
-  P* array(const OptionalTensor& tensor, const char* name, ScalarType type, int64_t count) const {
+  P* doubles(const Borrowed& tensor, int64_t count) const {
+    const bool holds = tensor.holds(kDLFloat, 64) || tensor.holds(kDLInt, 64);
+    return static_cast<P*>(array(tensor, holds, count * sizeof(P) / sizeof(double)));
+  }
+
+  int64_t* counter(const Borrowed& tensor) const {
+    return static_cast<int64_t*>(array(tensor, tensor.holds(kDLInt, 64), 1));
+  }
+
+  uint8_t* gates(const Borrowed& tensor, int64_t bytes) const {
+    tensor.check(reinterpret_cast<uintptr_t>(tensor.data()) % 4 == 0, Reason::kLayout);
+    return static_cast<uint8_t*>(array(tensor, tensor.holds(kDLUInt, 8), bytes));
+  }
+
+  // It has the input's rank, and a channel axis of size one.
+  const bool* mask(const Borrowed& tensor) const {
     if (!tensor) return nullptr;
-    check_type(*tensor, name, type);
-    const int64_t expected = count * sizeof(P) / tensor->element_size();
-    require(tensor->numel() == expected, name, " must have ", expected, " elements, got ",
-            tensor->numel());
-    const Sizes sizes = tensor->sizes(), strides = tensor->strides();
-    require(
-        is_dense(sizes, strides, contiguous_axis) || is_dense(sizes, strides, channels_last_axis),
-        name, " must be contiguous");
-    return data<P>(*tensor, name);
+    tensor.check(tensor.holds(kDLBool, 8), Reason::kDtype);
+    tensor.check(
+        tensor.rank() == input_.rank() && tensor.numel() == shape_.samples * shape_.positions(),
+        Reason::kShape);
+    tensor.check(is_dense(tensor.sizes(), tensor.strides(),
+                          is_channels_last() ? channels_last_axis : contiguous_axis),
+                 Reason::kLayout);
+    return static_cast<const bool*>(data(tensor));
   }
 
  private:
-  static void check_type(const Tensor& tensor, const char* name, ScalarType type) {
-    require(tensor.scalar_type() == type, name, " must have dtype ", type, ", got ",
-            tensor.scalar_type());
+  void* array(const Borrowed& tensor, bool has_dtype, int64_t count) const {
+    if (!tensor) return nullptr;
+    tensor.check(has_dtype, Reason::kDtype);
+    tensor.check(tensor.numel() == count, Reason::kShape);
+    tensor.check(is_dense(tensor.sizes(), tensor.strides(), contiguous_axis), Reason::kLayout);
+    return data(tensor);
   }
 
-  template <class P>
-  P* data(const Tensor& tensor, const char* name) const {
-    require(cuda_ ? tensor.is_cuda() && tensor.get_device_index() == device_ : tensor.is_cpu(),
-            name, " must be on the input's device");
-    P* pointer;
-    if constexpr (std::is_const_v<P>) {
-      pointer = static_cast<P*>(tensor.const_data_ptr());
-    } else {
-      pointer = static_cast<P*>(tensor.mutable_data_ptr());
-    }
-    // A freed storage leaves a tensor its shape, and a null pointer plus its offset.
-    const uintptr_t offset = tensor.storage_offset() * tensor.element_size();
-    require(reinterpret_cast<uintptr_t>(pointer) > offset || tensor.numel() == 0, "the storage of ",
-            name, " has been freed");
-    return pointer;
+  void* data(const Borrowed& tensor) const {
+    tensor.check(tensor.is_cuda() == input_.is_cuda() && tensor.device() == input_.device(),
+                 Reason::kDevice);
+    return tensor.data();
   }
 
-  Sizes sizes_, strides_;
-  ScalarType type_;
-  bool cuda_;
-  int device_;
+  const Borrowed& input_;
   Shape shape_;
+  DType dtype_;
+  bool grouped_;
 };
 
 }  // namespace torchnorm

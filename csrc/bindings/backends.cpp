@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <atomic>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -12,6 +13,7 @@ namespace torchnorm {
 namespace {
 
 std::atomic<const Backend*> backends[2];
+std::map<int, std::string> obstacles[2];  // by device
 std::atomic<bool> beside_collectives{false};
 std::atomic<Strategy> chosen_strategy{Strategy::kDefault};
 
@@ -28,8 +30,8 @@ torch::stable::Tensor new_workspace(int64_t bytes, bool cuda, int device) {
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(1, &bytes, &stride, aoti_torch_dtype_uint8(), type, device,
                                &handle)) {
-    throw OutOfMemory("torchnorm: out of memory for a workspace of " + std::to_string(bytes) +
-                      " bytes");
+    throw OutOfMemory("CUDA out of memory: torchnorm needs a workspace of " +
+                      std::to_string(bytes) + " bytes");
   }
   return torch::stable::Tensor(handle);
 }
@@ -55,6 +57,7 @@ void load_backend(bool cuda, const std::string& path) {
   void* entry = library ? dlsym(library, "torchnorm_backend") : nullptr;
   STD_TORCH_CHECK(entry, "torchnorm: cannot load its kernels: ", dlerror());
   backends[cuda] = reinterpret_cast<decltype(&torchnorm_backend)>(entry)();
+  obstacles[cuda].clear();
 }
 
 const Backend& backend_for(bool cuda) {
@@ -63,6 +66,15 @@ const Backend& backend_for(bool cuda) {
                   " kernels are loaded; see `python -m torchnorm`");
   return *backend;
 }
+
+const std::string& obstacle(bool cuda, int device) {
+  const auto probe = backend_for(cuda).probe;
+  const auto [entry, is_new] = obstacles[cuda].try_emplace(device);
+  if (is_new && probe) entry->second = probe(device);
+  return entry->second;
+}
+
+bool can_run(bool cuda, int device) { return backends[cuda] && obstacle(cuda, device).empty(); }
 
 Strategy exchange_strategy(Strategy strategy) { return chosen_strategy.exchange(strategy); }
 

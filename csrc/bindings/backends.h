@@ -19,6 +19,13 @@ void load_backend(bool cuda, const std::string& path);
 // Throws if none is loaded.
 const Backend& backend_for(bool cuda);
 
+// Why the loaded kernels cannot run on a device, and the remedy; empty if they can. A device is
+// probed once. The caller holds Python's lock.
+const std::string& obstacle(bool cuda, int device);
+
+// Whether kernels are loaded for the device, and nothing stands in their way.
+bool can_run(bool cuda, int device);
+
 // For all threads, since backward passes run on autograd's own. Returns the previous one.
 Strategy exchange_strategy(Strategy strategy);
 

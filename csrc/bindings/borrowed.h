@@ -1,109 +1,98 @@
 // A Python tensor, read through DLPack's C interface for the length of one call.
 //
-// The dispatcher takes ten times as long over an operator's arguments as the kernels take over a
-// small input. This reaches the same code without it, for tensors that need nothing from it.
+// torch's dispatcher takes ten times as long over an operator's arguments as the kernels take over
+// a small input. This reaches a tensor's memory without it.
 #pragma once
 
 // torch marks its copy of this header as outside its stable ABI. It uses nothing of torch's, and
-// DLPack has a version of its own, which borrow() checks.
+// DLPack has a version of its own, which is checked below.
 #pragma push_macro("TORCH_TARGET_VERSION")
 #undef TORCH_TARGET_VERSION
 #include <ATen/dlpack.h>
 #pragma pop_macro("TORCH_TARGET_VERSION")
 
-#include <pybind11/gil_safe_call_once.h>
-#include <pybind11/pybind11.h>
-
 #include <numeric>
+#include <span>
 
-#include "bindings/arguments.h"
+#include "bindings/python.h"
+#include "common/dtype.h"
 
 namespace torchnorm {
 
-// The members are those of torch::stable::Tensor that arguments.h uses.
+using Sizes = std::span<const int64_t>;
+
 class Borrowed {
  public:
-  // False for anything but an ordinary dense tensor on the CPU or a CUDA device.
-  bool borrow(pybind11::handle object) {
-    const Torch& torch = Torch::get();
-    const auto type = pybind11::type::handle_of(object);
-    if (!type.is(torch.tensor) && !type.is(torch.parameter)) return false;
-    if (torch.exchange->header.version.major != DLPACK_MAJOR_VERSION) return false;
-    if (torch.exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor_) != 0) {
-      PyErr_Clear();  // it has no storage, or is sparse or nested
-      return false;
-    }
-    if (!tensor_.data || !(is_cpu() || is_cuda()) || scalar_type() == ScalarType::Undefined)
-      return false;
-    storage_offset_ = call(torch.storage_offset, object).cast<int64_t>();
-    return call(torch.is_neg, object).ptr() == Py_False;
+  // Takes None, which is absent, or an ordinary dense tensor on the CPU or a CUDA device.
+  Borrowed(py::object object, const char* name) : object_(std::move(object)), name_(name) {
+    if (object_.is_none()) return;
+    const py::handle type = py::type::handle_of(object_);
+    check(type.is(Torch::get().tensor) || type.is(Torch::get().parameter), Reason::kType);
+    borrow();
+    check(tensor_.device.device_type == kDLCPU || is_cuda(), Reason::kDevice);
+    check(call_method<"is_neg">(object_).ptr() == Py_False, Reason::kType);
+    // A freed storage leaves a tensor its shape, and a null pointer plus its offset.
+    const auto offset = call_method<"storage_offset">(object_).cast<uintptr_t>();
+    check(reinterpret_cast<uintptr_t>(data()) > offset * (tensor_.dtype.bits / 8) || numel() == 0,
+          Reason::kFreed);
   }
 
-  Sizes sizes() const { return {tensor_.shape, static_cast<size_t>(tensor_.ndim)}; }
-  Sizes strides() const { return {tensor_.strides, static_cast<size_t>(tensor_.ndim)}; }
+  // One that torch has just made, which needs no checks.
+  explicit Borrowed(py::object result) : object_(std::move(result)), name_("a result") {
+    if (!object_.is_none()) borrow();
+  }
+
+  explicit operator bool() const { return !object_.is_none(); }
+  const py::object& object() const { return object_; }
+  void check(bool condition, Reason reason) const { require(condition, reason, name_); }
+
+  int64_t rank() const { return tensor_.ndim; }
+  Sizes sizes() const { return {tensor_.shape, static_cast<size_t>(rank())}; }
+  Sizes strides() const { return {tensor_.strides, static_cast<size_t>(rank())}; }
   int64_t numel() const {
     return std::accumulate(sizes().begin(), sizes().end(), int64_t{1}, std::multiplies());
   }
-  int64_t element_size() const { return tensor_.dtype.bits / 8; }
-  int64_t storage_offset() const { return storage_offset_; }
 
-  bool is_cpu() const { return tensor_.device.device_type == kDLCPU; }
   bool is_cuda() const { return tensor_.device.device_type == kDLCUDA; }
-  int get_device_index() const { return tensor_.device.device_id; }
+  int device() const { return is_cuda() ? tensor_.device.device_id : 0; }
 
-  void* mutable_data_ptr() const { return static_cast<char*>(tensor_.data) + tensor_.byte_offset; }
-  const void* const_data_ptr() const { return mutable_data_ptr(); }
+  // Null if the tensor is absent.
+  void* data() const { return static_cast<char*>(tensor_.data) + tensor_.byte_offset; }
 
-  // Undefined for a type that no argument has.
-  ScalarType scalar_type() const {
-    const auto is = [&](DLDataTypeCode code, int bits) {
-      return tensor_.dtype.code == code && tensor_.dtype.bits == bits;
-    };
-    return is(kDLFloat, 32)    ? ScalarType::Float
-           : is(kDLFloat, 64)  ? ScalarType::Double
-           : is(kDLFloat, 16)  ? ScalarType::Half
-           : is(kDLBfloat, 16) ? ScalarType::BFloat16
-           : is(kDLInt, 64)    ? ScalarType::Long
-           : is(kDLUInt, 8)    ? ScalarType::Byte
-           : is(kDLBool, 8)    ? ScalarType::Bool
-                               : ScalarType::Undefined;
+  bool holds(DLDataTypeCode code, int bits) const {
+    return tensor_.dtype.code == code && tensor_.dtype.bits == bits;
+  }
+
+  // Refuses any but the kernels' four.
+  DType dtype() const {
+    if (holds(kDLFloat, 32)) return DType::kFloat32;
+    if (holds(kDLBfloat, 16)) return DType::kBFloat16;
+    if (holds(kDLFloat, 16)) return DType::kFloat16;
+    check(holds(kDLFloat, 64), Reason::kDtype);
+    return DType::kFloat64;
   }
 
  private:
-  // Never released, since the interpreter may be gone before a static is destroyed.
-  struct Torch {
-    pybind11::handle tensor, parameter, storage_offset, is_neg;
-    const DLPackExchangeAPI* exchange;
-
-    static const Torch& get() {
-      PYBIND11_CONSTINIT static pybind11::gil_safe_call_once_and_store<Torch> storage;
-      return storage.call_once_and_store_result(look_up).get_stored();
-    }
-
-    static Torch look_up() {
-      const auto keep = [](pybind11::object object) { return object.release(); };
-      const auto torch = pybind11::module_::import("torch");
-      const pybind11::handle tensor = keep(torch.attr("Tensor"));
-      const pybind11::capsule exchange = tensor.attr("__dlpack_c_exchange_api__");
-      return {tensor, keep(torch.attr("nn").attr("Parameter")), keep(tensor.attr("storage_offset")),
-              keep(tensor.attr("is_neg")), exchange.get_pointer<DLPackExchangeAPI>()};
-    }
-  };
-
-  static pybind11::object call(pybind11::handle method, pybind11::handle object) {
-    PyObject* result = PyObject_CallOneArg(method.ptr(), object.ptr());
-    if (!result) throw pybind11::error_already_set();
-    return pybind11::reinterpret_steal<pybind11::object>(result);
+  void borrow() {
+    static const auto* const exchange =
+        py::capsule(Torch::get().tensor.attr("__dlpack_c_exchange_api__"))
+            .get_pointer<const DLPackExchangeAPI>();
+    if (exchange->header.version.major != DLPACK_MAJOR_VERSION)
+      throw std::runtime_error("torchnorm was built for another version of DLPack: reinstall it");
+    const bool failed = exchange->dltensor_from_py_object_no_sync(object_.ptr(), &tensor_) != 0;
+    if (failed) PyErr_Clear();  // it has no storage, or is sparse or nested
+    check(!failed, Reason::kType);
   }
 
-  DLTensor tensor_;
-  int64_t storage_offset_;
+  py::object object_;
+  const char* name_;
+  DLTensor tensor_{};
 };
+
+// The tensor that is `object`'s attribute of this name.
+template <Name kName>
+Borrowed borrow(py::handle object) {
+  return {field<kName>(object), kName.text};
+}
 
 }  // namespace torchnorm
-
-template <>
-struct pybind11::detail::type_caster<torchnorm::Borrowed> {
-  PYBIND11_TYPE_CASTER(torchnorm::Borrowed, const_name("torch.Tensor"));
-  bool load(handle object, bool) { return value.borrow(object); }
-};

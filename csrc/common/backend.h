@@ -70,6 +70,8 @@ struct Backend {
   // Empty if the kernels can run on the device, else the cause and its remedy, as a phrase for
   // users. Never throws. The CPU has none.
   std::string (*probe)(int device) = nullptr;
+  // Gates take a bit for each element. Otherwise they take a byte for every 16 of the input.
+  bool packs_gates = false;
 };
 
 }  // namespace torchnorm

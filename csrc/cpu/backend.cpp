@@ -208,7 +208,8 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           .workers = plan.threads};
 }
 
-constexpr Backend kBackend{forward, backward, report_plan, extremes, covariance, transpose};
+constexpr Backend kBackend{forward,    backward,  report_plan, extremes,
+                           covariance, transpose, nullptr,     true};
 
 }  // namespace
 }  // namespace torchnorm::cpu

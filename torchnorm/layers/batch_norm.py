@@ -1,23 +1,24 @@
 """BatchNorm for any rank, and under torch's three names."""
 
-from typing import Any
+from abc import ABCMeta
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from torchnorm import _dispatch
-from torchnorm._call import Running
-from torchnorm._collectives import Ranks
-from torchnorm.layers.base import ActivationArgument, Layer, require_plain_call
+from torchnorm._core import activations, compat, route
+from torchnorm._core.call import UNTRACKED, Operands, Ranks, Running, Settings
+from torchnorm.layers.base import (
+    HALF,
+    ActivationArgument,
+    TrackingLayer,
+    like_statistics,
+    require_plain_call,
+)
 
 
-class BatchNorm(Layer, _BatchNorm):
-    """Batch normalisation of an input with 2 or more dimensions.
-
-    The arguments, attributes and state dict are those of torch.nn.BatchNorm2d.
-    """
+class BatchNormLayer(TrackingLayer, compat.BatchNormBase):
+    """All of BatchNorm but its place among torch's public classes."""
 
     def __init__(
         self,
@@ -56,88 +57,70 @@ class BatchNorm(Layer, _BatchNorm):
     ) -> Tensor:
         """activation(norm(input) + residual); see torchnorm.functional.batch_norm."""
         if torch.jit.is_scripting():
-            require_plain_call(activation, residual, mask, channel_dim)
+            require_plain_call(activation, [residual, mask], channel_dim)
             return self._scripted(input)
         else:
             if isinstance(input, Tensor):
                 self._check_input_dim(input)
-            weight, bias, mean, var, batches = self._tensors()
+            weight, bias = compat.weight_and_bias(self)
+            mean, var, batches = compat.running_buffers(self)
+            running, batch_statistics = UNTRACKED, True
             if not self.training:
-                running, batch_statistics = (
-                    Running(mean, var, None, 0.0),
-                    mean is None and var is None,
-                )
+                running, batch_statistics = Running(mean, var), mean is None and var is None
             elif self.track_running_stats:
+                if mean is not None and mean.dtype in HALF and not torch.compiler.is_compiling():
+                    self._widen_statistics()  # FSDP, for one, casts buffers behind our back
                 momentum = 0.0 if self.momentum is None and batches is None else self.momentum
-                running, batch_statistics = Running(mean, var, batches, momentum), True
-            else:
-                running, batch_statistics = Running(None, None, None, self.momentum or 0.0), True
-            return _dispatch.normalise(
-                input,
-                weight,
-                bias,
+                running = Running(mean, var, batches, momentum)
+            name, parameter, slopes = activations.parse(activation)
+            ranks = self._ranks()
+            return route.normalise(
+                Operands(input, weight, bias, residual, slopes, None, mask),
+                Settings(self.eps, batch_statistics, None, channel_dim, name, parameter, ranks),
                 running,
-                self.eps,
-                batch_statistics,
-                0,
-                self._ranks(),
-                activation,
-                residual,
-                mask,
-                channel_dim,
             )
 
     def _scripted(self, input: Tensor) -> Tensor:
         """forward() on torch's own operator, in the subset of Python that TorchScript takes."""
         self._check_input_dim(input)
         mean, var, batches = self.running_mean, self.running_var, self.num_batches_tracked
+        weight, bias = like_statistics(self.weight, mean), like_statistics(self.bias, mean)
         if not self.training:
-            return F.batch_norm(
-                input, mean, var, self.weight, self.bias, mean is None, 0.0, self.eps
-            )
+            return F.batch_norm(input, mean, var, weight, bias, mean is None, 0.0, self.eps)
         if not self.track_running_stats:
-            return F.batch_norm(input, None, None, self.weight, self.bias, True, 0.0, self.eps)
+            return F.batch_norm(input, None, None, weight, bias, True, 0.0, self.eps)
         factor = 0.0 if self.momentum is None else float(self.momentum)
         if batches is not None:
             batches.add_(1)
             if self.momentum is None:
                 factor = 1.0 / float(batches)
-        return F.batch_norm(input, mean, var, self.weight, self.bias, True, factor, self.eps)
-
-    def _tensors(self) -> tuple[Any, ...]:
-        """Module.__getattr__ would be a quarter of a small input's time."""
-        parameters, buffers = self._parameters, self._buffers
-        if (
-            "weight" in parameters
-            and "bias" in parameters
-            and "running_mean" in buffers
-            and "running_var" in buffers
-            and "num_batches_tracked" in buffers
-        ):
-            return (
-                parameters["weight"],
-                parameters["bias"],
-                buffers["running_mean"],
-                buffers["running_var"],
-                buffers["num_batches_tracked"],
-            )
-        # Pruning, parametrisations and sharding move some of them elsewhere.
-        return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
+        return F.batch_norm(input, mean, var, weight, bias, True, factor, self.eps)
 
 
-class BatchNorm1d(BatchNorm, nn.BatchNorm1d):
+class BatchNorm(BatchNormLayer, nn.BatchNorm2d, metaclass=ABCMeta):
+    """Batch normalisation of an input with 2 or more dimensions.
+
+    The arguments, attributes and state dict are those of torch.nn.BatchNorm2d. It is a subclass of
+    that, so that code which looks for torch's norms, to freeze them or to spare them weight decay,
+    finds it.
+    """
+
+
+@BatchNorm.register
+class BatchNorm1d(BatchNormLayer, nn.BatchNorm1d):
     """BatchNorm for (N, C) or (N, C, L)."""
 
     _check_input_dim = nn.BatchNorm1d._check_input_dim
 
 
-class BatchNorm2d(BatchNorm, nn.BatchNorm2d):
+class BatchNorm2d(BatchNorm):
     """BatchNorm for (N, C, H, W)."""
 
     _check_input_dim = nn.BatchNorm2d._check_input_dim
 
 
-class BatchNorm3d(BatchNorm, nn.BatchNorm3d):
+@BatchNorm.register
+class BatchNorm3d(BatchNormLayer, nn.BatchNorm3d):
     """BatchNorm for (N, C, D, H, W)."""
 
     _check_input_dim = nn.BatchNorm3d._check_input_dim

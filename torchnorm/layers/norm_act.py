@@ -1,5 +1,7 @@
 """timm's layers that hold an activation. Imported only once timm is in use.
 
+Pickled models name this module, so it stays here and not among the integrations.
+
 Each is a subclass of timm's, which is what timm's freezing, pruning and SyncBatchNorm conversion
 look for in order to carry `drop` and `act` over.
 """
@@ -10,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from timm.layers import activations, norm_act
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
-from torchnorm import _activations
+from torchnorm import functional
+from torchnorm._core import compat
+from torchnorm._core.activations import MODULES, Activation
+from torchnorm.layers import families
 from torchnorm.layers.batch_norm import BatchNorm, BatchNorm2d
+from torchnorm.layers.frozen_batch_norm import FrozenBatchNorm2d
 from torchnorm.layers.group_norm import GroupNorm
 from torchnorm.layers.sync_batch_norm import SyncBatchNorm, SyncBatchNorm2d
 
@@ -21,6 +26,7 @@ _TIMM_ACTIVATIONS: dict[type, str] = {
     activations.GELU: "gelu",
     activations.GELUTanh: "gelu_tanh",
     activations.HardSwish: "hardswish",
+    activations.Mish: "mish",
     activations.Sigmoid: "sigmoid",
     activations.Swish: "silu",
 }
@@ -28,17 +34,7 @@ _TIMM_ACTIVATIONS: dict[type, str] = {
 
 def _is_watched(module: nn.Module) -> bool:
     """Whether anything would notice that the module was never called."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return compat.has_hooks(module) or "forward" in module.__dict__
 
 
 class _NormAct(nn.Module):
@@ -50,13 +46,13 @@ class _NormAct(nn.Module):
         """Asked on every call, since hooks come and go."""
         if type(self.drop) is not nn.Identity:
             return "`drop` comes before it"
-        if type(self.act) not in _activations.MODULES and type(self.act) not in _TIMM_ACTIVATIONS:
+        if type(self.act) not in MODULES and type(self.act) not in _TIMM_ACTIVATIONS:
             return "the kernels do not have it"
         if _is_watched(self.drop) or _is_watched(self.act):
             return "`act` or `drop` has a hook"
         return None
 
-    def _activation(self) -> _activations.Activation:
+    def _activation(self) -> Activation:
         return _TIMM_ACTIVATIONS.get(type(self.act), self.act)
 
     def fusion_note(self) -> str:
@@ -98,14 +94,28 @@ class GroupNormAct(_NormAct, norm_act.GroupNormAct, GroupNorm):
             narrow = bool(self._fast_norm) and torch.is_autocast_enabled(x.device.type)
             if narrow:
                 x = x.to(torch.get_autocast_dtype(x.device.type))
+            fused = not self._unfused_because()
+            z = functional.group_norm(
+                *(x, self.num_groups, self.weight, self.bias, self.eps),
+                activation=self._activation() if fused else None,
+                keep_dtype=narrow,
+            )
+            return z if fused else self.act(self.drop(z))
+
+
+class FrozenBatchNormAct2d(_NormAct, norm_act.FrozenBatchNormAct2d, FrozenBatchNorm2d):
+    """timm's FrozenBatchNormAct2d in one kernel."""
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        if torch.jit.is_scripting():
+            return self.act(self.drop(self._scripted(x)))
+        else:
             if self._unfused_because():
-                return self.act(self.drop(GroupNorm.forward(self, x, keep_dtype=narrow)))
-            return GroupNorm.forward(self, x, self._activation(), keep_dtype=narrow)
+                return self.act(self.drop(FrozenBatchNorm2d.forward(self, x)))
+            return FrozenBatchNorm2d.forward(self, x, self._activation())
 
 
-# timm's class, ours, and ours with synchronisation.
-FAMILIES = (
-    (norm_act.BatchNormAct2d, BatchNormAct2d, SyncBatchNormAct2d),
-    (norm_act.SyncBatchNormAct, None, SyncBatchNormAct),
-    (norm_act.GroupNormAct, GroupNormAct, None),
-)
+families.add(norm_act.BatchNormAct2d, BatchNormAct2d, SyncBatchNormAct2d)
+families.add(norm_act.SyncBatchNormAct, None, SyncBatchNormAct)
+families.add(norm_act.GroupNormAct, GroupNormAct)
+families.add(norm_act.FrozenBatchNormAct2d, FrozenBatchNormAct2d)

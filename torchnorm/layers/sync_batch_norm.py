@@ -1,22 +1,25 @@
 """SyncBatchNorm."""
 
+import copy
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from torchnorm._collectives import Ranks
-from torchnorm.layers.batch_norm import BatchNorm, BatchNorm1d, BatchNorm2d, BatchNorm3d
+from torchnorm._core.call import Ranks
+from torchnorm.layers import families
+from torchnorm.layers.batch_norm import (
+    BatchNorm,
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    BatchNormLayer,
+)
 
 
-class SyncBatchNorm(BatchNorm):
-    """BatchNorm whose training statistics are those of the whole batch, over all ranks.
-
-    The arguments and state dict are those of torch.nn.SyncBatchNorm. It is not a subclass of that,
-    because DistributedDataParallel refuses those on the CPU. In eval mode, or with
-    torch.distributed not initialised, it is BatchNorm.
-    """
+class SyncBatchNormLayer(BatchNormLayer):
+    """All of SyncBatchNorm but its place among torch's public classes."""
 
     def __init__(
         self,
@@ -39,9 +42,14 @@ class SyncBatchNorm(BatchNorm):
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """torchnorm.convert(module, sync=True), for the BatchNorm layers alone."""
-        from torchnorm.conversion import synchronise  # which imports this module
+        return families.synchronise(module, process_group)
 
-        return synchronise(module, process_group)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A copy, such as a moving average's, shares the process group, which cannot be copied."""
+        memo.setdefault(id(self.process_group), self.process_group)
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        return twin
 
     def _ranks(self) -> Ranks | None:
         if not (self.training and dist.is_available() and dist.is_initialized()):
@@ -55,14 +63,32 @@ class SyncBatchNorm(BatchNorm):
         return Ranks(group.group_name, size) if size > 1 else None
 
 
+class SyncBatchNorm(SyncBatchNormLayer, BatchNorm):
+    """BatchNorm whose training statistics are those of the whole batch, over all ranks.
+
+    The arguments and state dict are those of torch.nn.SyncBatchNorm. It is not a subclass of that,
+    because DistributedDataParallel refuses those on the CPU. In eval mode, or with
+    torch.distributed not initialised, it is BatchNorm.
+    """
+
+
 # What convert(sync=True) makes. Code that finds or freezes layers by torch's types still sees them.
-class SyncBatchNorm1d(SyncBatchNorm, BatchNorm1d):
+@SyncBatchNorm.register
+class SyncBatchNorm1d(SyncBatchNormLayer, BatchNorm1d):
     """A SyncBatchNorm that is also an nn.BatchNorm1d."""
 
 
 class SyncBatchNorm2d(SyncBatchNorm, BatchNorm2d):
-    """A SyncBatchNorm that is also an nn.BatchNorm2d."""
+    """A SyncBatchNorm for (N, C, H, W)."""
 
 
-class SyncBatchNorm3d(SyncBatchNorm, BatchNorm3d):
+@SyncBatchNorm.register
+class SyncBatchNorm3d(SyncBatchNormLayer, BatchNorm3d):
     """A SyncBatchNorm that is also an nn.BatchNorm3d."""
+
+
+families.add(nn.BatchNorm1d, BatchNorm1d, SyncBatchNorm1d)
+families.add(nn.BatchNorm2d, BatchNorm2d, SyncBatchNorm2d)
+families.add(nn.BatchNorm3d, BatchNorm3d, SyncBatchNorm3d)
+families.add(nn.SyncBatchNorm, None, SyncBatchNorm)
+families.add(None, BatchNorm, SyncBatchNorm)

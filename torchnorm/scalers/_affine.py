@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchnorm import _activations, _dispatch, _layout, _reference
-from torchnorm._call import Options, Running
+from torchnorm._core import backends, layout, reference, route
+from torchnorm._core.call import Call, Operands, Running, Settings
 
 
 def is_recording() -> bool:
@@ -25,13 +25,11 @@ def affine(
     centre = torch.zeros_like(ones) if centre is None else centre.to(device)
     gain = None if gain is None else gain.to(device, dtype)
     shift = None if shift is None else shift.to(device, dtype)
-    operands = (x, gain, shift, None, None)
-    options = Options(axis, 0, _activations.IDENTITY, 0.0, 0.0, False)
-    running = Running(centre, ones, None, 0.0)
-    if is_recording():
-        output = _reference.normalise(operands, options, running, None)
-        return _layout.arrange(output, _layout.memory_format(x))
-    return _dispatch._fused(operands, options, running, None)
+    settings = Settings(eps=0.0, batch_statistics=False, channel_dim=axis)
+    call = Call(Operands(x, gain, shift), settings, Running(centre, ones))
+    if is_recording() or not backends.has_kernels(device):
+        return layout.arrange(reference.normalise(*call), layout.memory_format(x))
+    return route.run_checked(call)
 
 
 def require_scalable(divisor: Tensor) -> tuple[float, float]:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from torchnorm import _C, _autograd, _layout
+from torchnorm import _C
+from torchnorm._core import compat, layout
 from torchnorm.scalers._affine import is_recording
 
 # From a tensor and its channel axis to a new tensor, row by row.
@@ -68,9 +69,9 @@ def map_rows(
     min_rows: int,
 ) -> Tensor:
     """`function` of `x` as `working`, which gives `width` features, rounded to `dtype`."""
-    order = _layout.memory_format(x)
+    order = layout.memory_format(x)
     differentiated = x.requires_grad and torch.is_grad_enabled()
-    if type(x) is Tensor and not (is_recording() or differentiated or _autograd.is_transforming()):
+    if type(x) is Tensor and not (is_recording() or differentiated or compat.is_transforming()):
         rows = rows_per_block(x, axis, min_rows)
         if x.numel() > rows * x.size(axis):
             shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
@@ -80,4 +81,4 @@ def map_rows(
             for source, target in zip(split(x, axis, rows), split(output, axis, rows), strict=True):
                 target.copy_(function(source.to(working), axis))
             return output
-    return _layout.arrange(function(x.to(working), axis).to(dtype), order)
+    return layout.arrange(function(x.to(working), axis).to(dtype), order)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchnorm import _C
+from torchnorm._core import kernels
 from torchnorm.scalers import _blocks, _moments
 from torchnorm.scalers._affine import affine
 
@@ -63,10 +64,8 @@ def _reciprocal(std: Tensor) -> Tensor:
 
 def _standardised(rows: Tensor, centre: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased covariance of (rows - centre) * gain, in float64."""
-    if rows.is_cpu and type(rows) is Tensor and _C.serves_scalers():
-        results = torch.empty_like(centre), centre.new_empty(len(centre), len(centre))
-        torch.ops.torchnorm.covariance_into.default(rows, centre, gain, *results)
-        return results
+    if rows.is_cpu and kernels.can_read(rows) and _C.serves_scalers():
+        return _C.covariance(rows, centre, gain)
     values = affine(rows.double(), 1, centre, gain)
     mean = values.mean(0)
     return mean, torch.addmm(mean.outer(mean), values.T, values, beta=-1, alpha=1 / len(rows))

@@ -6,8 +6,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from torchnorm import _dispatch, _kernels
-from torchnorm._call import UNTRACKED
+from torchnorm._core import kernels
 
 # Values this near each other, relative to their size, differ only by float64's rounding.
 ROUNDING = 10 * torch.finfo(torch.float64).eps
@@ -26,9 +25,9 @@ class Moments(NamedTuple):
 
 def measure(x: Tensor, axis: int) -> Moments:
     """`x` is contiguous, and of a dtype that the kernels take."""
-    if not _dispatch._kernels_serve((x, None, None, None, None), UNTRACKED, False):
+    if not kernels.can_read(x):
         return _measure_carefully(x, axis, range(x.size(axis)))
-    samples, mean, variance = _kernels.measure(x, None, axis).t().contiguous().unbind()
+    samples, mean, variance = kernels.measure(x, axis).t().contiguous().unbind()
     moments = Moments(samples, mean, variance.sqrt())
 
     # Below `tiny` the kernel's squares may have underflowed. NaN fails both comparisons.

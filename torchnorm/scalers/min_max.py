@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchnorm import _C
+from torchnorm._core import kernels
 from torchnorm.scalers import _blocks, _moments
 from torchnorm.scalers._affine import affine, arithmetic_dtype, is_moderate
 from torchnorm.scalers.base import Fit, Scaler, require_flag, setting
@@ -129,9 +130,8 @@ class MinMaxScaler(Scaler):
 
 def _extremes(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """Over all axes but `axis`, skipping NaN. A feature with no values gets (inf, -inf)."""
-    if x.is_cpu and type(x) is Tensor and _C.serves_scalers():
-        ranges = x.new_empty((x.size(axis), 2), dtype=torch.float64)
-        torch.ops.torchnorm.extremes_into.default(x, axis, ranges)
+    if x.is_cpu and kernels.can_read(x) and _C.serves_scalers():
+        ranges = _C.extremes(x, axis)
         return ranges[:, 0], ranges[:, 1]
     axes, inf = [other for other in range(x.dim()) if other != axis], math.inf
     low, high = x.amin(axes), x.amax(axes)

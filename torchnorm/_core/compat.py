@@ -1,0 +1,179 @@
+"""Every private name of torch's that the package uses. tests/test_compat.py tests each one."""
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNormBase
+
+__all__ = ["BatchNormBase", "InstanceNormBase"]
+
+# Who is watching
+
+dispatch_modes = torch._C._len_torch_dispatch_stack  # how many are active
+is_profiling = torch._C._autograd._profiler_enabled
+_functorch_is_active = torch._C._are_functorch_transforms_active
+_jit_is_tracing = torch._C._is_tracing
+
+
+def is_transforming() -> bool:
+    """Inside torch.func or forward-mode AD, which cannot see into a kernel."""
+    return forward_ad._current_level >= 0 or _functorch_is_active()
+
+
+def is_watched() -> bool:
+    """Whether anything but autograd has to see each operation."""
+    return (
+        dispatch_modes() > 0
+        or _jit_is_tracing()
+        or forward_ad._current_level >= 0
+        or _functorch_is_active()
+    )
+
+
+def is_in_torch_func() -> bool:
+    return _functorch_is_active()
+
+
+outside_torch_func = torch._C._DisableFuncTorch
+
+
+def is_exporting() -> bool:
+    # Not torch.compiler.is_exporting(), which the Dynamo of torch 2.10 takes to be always true.
+    return torch.compiler._is_exporting_flag
+
+
+def inductor_is_freezing() -> bool:
+    """Whether Inductor will turn parameters into constants, and fold what it can."""
+    config = sys.modules.get("torch._inductor.config")
+    return config is not None and config.freezing
+
+
+# Kinds of tensor
+
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor  # as from is_grads_batched
+unwrap_if_escaped = torch._C._functorch.unwrap_if_dead  # from a transform that has ended
+is_lazy_zero = Tensor._is_zerotensor  # it has no memory; autograd makes these
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """A compiler's stand-in for an ordinary tensor, and not for a subclass."""
+    return isinstance(tensor, FunctionalTensor) or (
+        is_fake(tensor) and not hasattr(tensor, "__tensor_flatten__")
+    )
+
+
+def only_carries_metadata(tensor: Tensor) -> bool:
+    """A subclass whose memory holds its values, since it leaves torch's operators alone."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+# Autograd
+
+any_requires_grad = torch._C._any_requires_grad
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+next_sequence_number = torch._C._autograd._get_sequence_nr  # that this thread gives to a node
+_graph_task = torch._C._current_graph_task_id
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+
+
+def quick_apply(function: Any) -> Callable[..., Any]:
+    """function.apply, less its care for torch.func, which takes as long as a small input's kernels.
+
+    Its node is also spared finding out, on every call, which method to run.
+    """
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def hooks_module() -> str | None:
+    """The module that defines the saved-tensor hooks in force, if there are any."""
+    hooks = _top_hooks(False)
+    return hooks and (getattr(hooks[0], "__module__", None) or "")
+
+
+def is_outside_checkpoints() -> bool:
+    """True only for a pass that no checkpoint will repeat, and that repeats none."""
+    return torch.is_grad_enabled() and _graph_task() == -1 and _top_hooks(False) is None
+
+
+def start_of_repeated_pass() -> int | None:
+    """If torch.utils.checkpoint is recomputing, a sequence number from before its first pass."""
+    frame: FrameType | None = sys._getframe() if _graph_task() != -1 else None
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            if frame.f_code.co_name == "recompute_fn":
+                return -1
+            if frame.f_code.co_name == "backward":  # the reentrant kind
+                return frame.f_locals["ctx"]._sequence_nr()
+        frame = frame.f_back
+    return None
+
+
+# Modules
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Of its own, or for all modules."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """Module.__getattr__ would be a quarter of a small input's time."""
+    parameters = module._parameters
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return module.weight, module.bias  # pruning, parametrisations and sharding move them
+
+
+def running_buffers(module: nn.Module) -> tuple[Any, Any, Any]:
+    """The mean, the variance and the count of batches, as quickly."""
+    buffers = module._buffers
+    if "running_mean" in buffers and "running_var" in buffers and "num_batches_tracked" in buffers:
+        return buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    return module.running_mean, module.running_var, module.num_batches_tracked
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The very dict that holds them."""
+    return module._buffers
+
+
+# Distributed
+
+
+def process_groups() -> Iterable[tuple[Any, tuple[str, Any]]]:
+    """Each group of this process, with a pair whose first is the name of its backend."""
+    if not torch.distributed.is_available():
+        return ()
+    return torch.distributed.distributed_c10d._pg_map.items()
+
+
+# The functional collectives, which trace, and which torch.compile keeps in order.
+
+
+def all_gather(tensor: Tensor, group_name: str, size: int) -> Tensor:
+    c10d = torch.ops._c10d_functional
+    return c10d.wait_tensor(c10d.all_gather_into_tensor(tensor, size, group_name))
+
+
+def all_sum(tensor: Tensor, group_name: str) -> Tensor:
+    c10d = torch.ops._c10d_functional
+    return c10d.wait_tensor(c10d.all_reduce(tensor, "sum", group_name))

@@ -1,0 +1,297 @@
+"""Where every layer's call comes, and the one choice among the routes that can serve it.
+
+| Route     | For                                                                     |
+|-----------|-------------------------------------------------------------------------|
+| kernels   | ordinary tensors, eagerly                                               |
+| operators | the same kernels, where a compiler or a dispatch mode has to see them   |
+| stock     | a device where our kernels cannot run                                   |
+| export    | torch.export, ONNX and torch.jit.trace                                  |
+| reference | torch.func, forward-mode AD, the meta device, and other kinds of tensor |
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import handle_torch_function, has_torch_function
+
+from torchnorm import _C
+from torchnorm._core import (
+    autograd,
+    backends,
+    checks,
+    compat,
+    export,
+    kernels,
+    layout,
+    operators,
+    reference,
+    saving,
+    stock,
+)
+from torchnorm._core.autograd import Way
+from torchnorm._core.call import (
+    UNTRACKED,
+    Call,
+    Operands,
+    Ranks,
+    ResidualNorm,
+    Running,
+    Settings,
+)
+
+_UNCHECKED = Way(checked=False)
+_UNCHECKED_TWICE = Way(checked=False, twice=True)
+
+
+def normalise(
+    operands: Operands, settings: Settings, running: Running = UNTRACKED, twice: bool = False
+) -> Any:
+    """The output. With `twice`, a pair of aliases of it, which must not be changed in place."""
+    if not (
+        is_dynamo_compiling()
+        or has_torch_function(operands)
+        or compat.is_watched()
+        or settings.ranks
+        or (operands.slopes is not None and saving.has_lossy_hooks())
+    ):
+        try:
+            way = _UNCHECKED_TWICE if twice else _UNCHECKED
+            return autograd.normalise(operands, settings, running, way)
+        except _C.Refusal:
+            pass  # nothing has changed, and the long way round removes the reason or words it
+    call = Call(operands, settings, running)
+    if _is_overridden(operands):
+        return handle_torch_function(_norm, operands, *operands, settings, running, twice, False)
+    return _run(checks.check(call), twice)
+
+
+def normalise_in_place(operands: Operands, settings: Settings, running: Running) -> Tensor:
+    """As normalise, for a call whose input nobody will read again. It may reuse that memory."""
+    recorded = torch.is_grad_enabled() or is_dynamo_compiling() or compat.is_watched()
+    if not (recorded or has_torch_function(operands)):
+        with contextlib.suppress(_C.Refusal):
+            return kernels.forward(operands, settings, running, overwrites=True, checked=False)[0]
+    return normalise(operands, settings, running)
+
+
+def run_checked(call: Call, twice: bool = False) -> Any:
+    """As normalise, for a call that checks.check has returned."""
+    operands, settings, running = call
+    if _is_overridden(operands):
+        return handle_torch_function(_norm, operands, *operands, settings, running, twice, True)
+    return _run(call, twice)
+
+
+def _is_overridden(operands: Operands) -> bool:
+    """Whether a mode or a subclass is to wrap the call, as it would one of torch's functions."""
+    return not _is_recorded() and has_torch_function(operands)
+
+
+def _norm(*arguments: Any) -> Any:
+    """A call with its tensors first, where a __torch_function__ looks for them."""
+    *operands, settings, running, twice, checked = arguments
+    call = Call(Operands(*operands), settings, running)
+    return run_checked(call, twice) if checked else normalise(*call, twice)
+
+
+def _is_recorded() -> bool:
+    return is_dynamo_compiling() or torch.jit.is_tracing() or compat.is_exporting()
+
+
+def normalise_pair(main: Call, side: Call, twice: bool = False) -> Any:
+    """`main`, with the output of `side` as its residual. That is never written, if both are
+    BatchNorms that the kernels serve. `side` runs first, and has no epilogue."""
+    x, z = main.operands.input, side.operands.input
+    fusable = (
+        main.settings.activation in ("identity", "relu", "leaky_relu", "relu6")
+        and side.settings.batch_statistics
+        and main.settings.groups is side.settings.groups is None
+        and main.settings.channel_dim == side.settings.channel_dim
+        and main.operands.mask is None
+        and not _is_recorded()
+        and not has_torch_function((*main.operands, *side.operands))
+        and (x.shape, x.dtype, x.device) == (z.shape, z.dtype, z.device)
+    )
+    passes = fusable and _passes_for(main)
+    if not passes or passes is not _passes_for(side) or not (_counts(main) and _counts(side)):
+        operands = main.operands._replace(residual=normalise(*side))
+        return normalise(operands, main.settings, main.running, twice)
+
+    main, side, order = checks.check(main), checks.check(side), layout.memory_format(x)
+    residual, statistics = _by_kernels(side, order, Way(passes, deferred=True))
+    norm = ResidualNorm(statistics, side.operands.weight, side.operands.bias, side.settings.eps)
+    main = main._replace(operands=main.operands._replace(residual=residual))
+    return _by_kernels(main, order, Way(passes, twice=twice, residual_norm=norm))
+
+
+def _run(call: Call, twice: bool = False) -> Any:
+    """The choice of route."""
+    operands, settings, running = call
+    x, residual = operands.input, operands.residual
+    if torch.jit.is_tracing() or compat.is_exporting() or x.layout != torch.strided:
+        output = export.normalise(*_with_offset_added(call))
+    elif not _counts(call):
+        # Module.type() casts the counter too, and torch's layer does not mind where it is.
+        counter: Any = running.batches
+        usual = counter.to(x.device, torch.int64)
+        result = _run(call._replace(running=running._replace(batches=usual)), twice)
+        counter.copy_(usual)
+        return result
+    elif (residual is not None and (residual.dtype, residual.shape) != (x.dtype, x.shape)) or (
+        operands.slopes is not None and not is_dynamo_compiling() and saving.has_lossy_hooks()
+    ):
+        # Promotion and broadcasting are left to torch's own add. And the gradient of PReLU's
+        # slopes is found from the input, which would put some on the wrong side if it were rounded.
+        alone = operands._replace(residual=None, slopes=None)
+        z = _run(Call(alone, settings.without_activation(), running))
+        output = reference.epilogue(z, operands, settings)
+    elif is_dynamo_compiling():
+        output = _record(call)
+    else:
+        order = layout.memory_format(x, settings.groups is not None)
+        if passes := _passes_for(call):
+            return _by_kernels(call, order, Way(passes, twice=twice))
+        output = _without_kernels(_with_offset_added(call))
+        output = layout.arrange(output, order) if _is_out_of(order, output) else output
+    return (output, output) if twice else output
+
+
+def _is_out_of(order: torch.memory_format, output: Tensor) -> bool:
+    # vmap does not take the question.
+    return compat.is_in_torch_func() or not output.is_contiguous(memory_format=order)
+
+
+def takes(call: Call) -> bool:
+    """Whether the kernels would serve a call, whose tensors may be a compiler's stand-ins."""
+    try:
+        call = checks.check(call)
+    except (RuntimeError, TypeError, ValueError):
+        return False
+    x = call.operands.input
+    return x.layout == torch.strided and not _is_opaque(call) and backends.serve(x.device)
+
+
+def _counts(call: Call) -> bool:
+    """Whether the kernels can count in the call's counter."""
+    counter, device = call.running.batches, call.operands.input.device
+    return counter is None or (counter.dtype == torch.int64 and counter.device == device)
+
+
+def _tensors(call: Call) -> list[Tensor]:
+    return [t for t in (*call.operands, call.running.mean, call.running.var) if t is not None]
+
+
+def _is_opaque(call: Call) -> bool:
+    """Whether only plain torch operations can serve it."""
+    x = call.operands.input
+    readable = all(compat.only_carries_metadata(t) or compat.is_traced(t) for t in _tensors(call))
+    # A rank with no samples must still take part.
+    empty = x.size(call.settings.channel_dim) == 0 if call.settings.ranks else x.numel() == 0
+    return not readable or compat.is_transforming() or x.is_meta or empty
+
+
+def _passes_for(call: Call) -> Any:
+    """kernels.py or operators.py, if either serves the call."""
+    operands, settings, running = call
+    if _is_opaque(call) or not backends.serve(operands.input.device):
+        return None
+    if not settings.batch_statistics and compat.is_traced(operands.input):
+        differentiated = torch.is_grad_enabled() and compat.any_requires_grad(*operands)
+        if compat.inductor_is_freezing() and not differentiated:
+            return None  # Inductor folds torch's norm into the convolution before it
+    # Only the operators track InstanceNorm's statistics.
+    seen = compat.dispatch_modes() or any(map(compat.is_traced, _tensors(call)))
+    return operators if seen or (settings.groups and running.mean is not None) else kernels
+
+
+def _by_kernels(call: Call, order: torch.memory_format, way: Way) -> Any:
+    def plain(values: tuple[Any, ...]) -> list[Any]:
+        return [layout.ordinary(t) if _is_real(t) else t for t in values]
+
+    operands, settings, running = call if call.settings.ranks is None else _with_offset_added(call)
+    operands, running = Operands(*plain(operands)), Running(*plain(running))
+    # numpy's numbers, for one, are not Python's.
+    if not isinstance(settings.eps, (float, torch.SymFloat)):
+        settings = settings._replace(eps=float(settings.eps))
+    if not isinstance(settings.groups, (int, torch.SymInt, type(None))):
+        settings = settings._replace(groups=int(settings.groups))
+    if not isinstance(running.momentum, (float, torch.SymFloat, type(None))):
+        running = running._replace(momentum=float(running.momentum))
+    return autograd.normalise(layout.dense(operands, order), settings, running, way)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not compat.is_traced(value)
+
+
+def _with_offset_added(call: Call) -> Call:
+    x, offset = call.operands.input, call.operands.offset
+    if offset is None:
+        return call
+    x = x + reference.along_channels(offset.to(x.dtype), x.dim(), call.settings.channel_dim)
+    return call._replace(operands=call.operands._replace(input=x, offset=None))
+
+
+def _without_kernels(call: Call) -> Tensor:
+    operands, settings, _ = call
+    x = operands.input
+    # torch's kernels take no mask, and would divide by zero on a rank with one value or none.
+    by_torch = operands.mask is None and not _is_opaque(call)
+    if settings.ranks is None:
+        return (stock if by_torch else reference).normalise(*call)
+    if compat.is_traced(x):
+        return reference.normalise(*call)
+    *differentiable, _ = operands
+    by_torch = by_torch and x.numel() > x.size(settings.channel_dim)
+    return stock.NormaliseAcrossRanks.apply(*differentiable, (*call, by_torch))
+
+
+# Dynamo records a whole call as this one operator. Whoever runs or traces the graph comes back to
+# _run() through it, so autograd's tracing leaves only the operators of operators.py.
+
+
+def _record(call: Call) -> Tensor:
+    operands, settings, running = call
+    if compat.is_transforming() or any(type(t) not in layout.PLAIN for t in _tensors(call)):
+        order = layout.memory_format(operands.input, settings.groups is not None)
+        return layout.arrange(reference.normalise(*_with_offset_added(call)), order)
+    *numbers, ranks = settings
+    group_name, group_size = ranks or (None, 1)
+    return torch.ops.torchnorm.norm(*operands, *numbers, group_name, group_size, *running)
+
+
+def unpack_recorded(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    slopes: Tensor | None,
+    offset: Tensor | None,
+    mask: Tensor | None,
+    eps: float,
+    batch_statistics: bool,
+    groups: int | None,
+    channel_dim: int,
+    activation: str,
+    parameter: float,
+    group_name: str | None,
+    group_size: int,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+    momentum: float | None,
+) -> Tensor:
+    """The operator torchnorm::norm. Its arguments are those of a call that has been checked."""
+    ranks = None if group_name is None else Ranks(group_name, group_size)
+    operands = Operands(input, weight, bias, residual, slopes, offset, mask)
+    settings = Settings(eps, batch_statistics, groups, channel_dim, activation, parameter, ranks)
+    return _run(Call(operands, settings, Running(mean, var, batches, momentum)))
+
+
+operators.library.define(
+    "norm" + torch.library.infer_schema(unpack_recorded, mutates_args=operators.RUNNING_NAMES)
+)
+operators.library.impl("norm", unpack_recorded, "CompositeImplicitAutograd")

@@ -1,0 +1,73 @@
+"""What the forward pass keeps for the backward pass, and where other code cannot damage it.
+
+Tensors that torch's layer would also save go through save_for_backward, and so through any
+saved-tensor hook, which may round them or change their layout. The statistics and the gates would
+not survive that. They stay on the node, unless the hooks are known to give back the very same bits.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchnorm._core import activations, compat
+from torchnorm._core.call import Operands, Saved, Settings
+
+# The modules whose hooks give back what they were given, and want to be given everything.
+EXACT_HOOKS = {"torch.utils.checkpoint"}
+
+
+def has_lossy_hooks() -> bool:
+    module = compat.hooks_module()
+    return module is not None and module not in EXACT_HOOKS
+
+
+def keep(
+    ctx: Any,
+    operands: Operands,
+    settings: Settings,
+    statistics: Tensor,
+    gates: Tensor | None = None,
+    rectified: Tensor | None = None,
+    fixed: bool = False,
+) -> None:
+    """Only what the backward pass reads.
+
+    `fixed`: the statistics are the running ones, and the weight gets no gradient. The norm is then
+    a constant slope for each channel, and its backward pass does not read the input.
+    """
+    input, weight, bias, residual, slopes, _, mask = operands
+    bias_like_weight = weight is not None and bias is not None and weight.dtype is bias.dtype
+    ctx.layout = (gates is not None and not input.is_contiguous(), bias_like_weight)
+    ctx.settings = settings
+
+    kept: Tensor | None = input
+    if settings.activation == "identity" or gates is not None or rectified is not None:
+        # The activation's argument is not needed. A weight by sample goes with its bias, though.
+        residual = None
+        if settings.groups is None or bias is None or bias.dim() == 1:
+            bias = None
+        if fixed:
+            kept = None
+    if compat.hooks_module() in EXACT_HOOKS:
+        ctx.save_for_backward(
+            kept, weight, bias, residual, slopes, mask, rectified, statistics, gates
+        )
+        ctx.exact = ()
+    else:
+        ctx.save_for_backward(kept, weight, bias, residual, slopes, mask, rectified)
+        ctx.exact = (statistics, gates)
+
+
+def restore(ctx: Any) -> Saved:
+    saved = Saved._make(ctx.saved_tensors + ctx.exact + ctx.layout)
+    if not compat.backward_keeps_graph():  # autograd lets go of the others itself
+        ctx.exact = None
+    return saved
+
+
+def needs_gates(operands: Operands, settings: Settings, fixed: bool) -> bool:
+    """Whether gates spare the backward pass the residual or the input. They also spare it an input
+    that a hook has rounded, from which a few gates would come out wrong."""
+    return settings.activation in activations.PIECEWISE and (
+        operands.residual is not None or fixed or has_lossy_hooks()
+    )
