@@ -1,4 +1,4 @@
-"""Times whole training steps, and their peak memory: stock, converted, Inductor and our backend."""
+"""Times whole training steps, and their peak memory: stock, and by each way of speeding them up."""
 
 import argparse
 import copy
@@ -13,9 +13,10 @@ import timm
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
 
 import torchnorm
-from benchmarks import networks, timing
+from benchmarks import networks, third_party, timing, traffic
 from torchnorm.compiler import backend
 
 
@@ -31,24 +32,53 @@ MODELS = {
     "mobilenet_v2": Model(torchvision.models.mobilenet_v2),
     "mobilenet_v3": Model(torchvision.models.mobilenet_v3_large),
     "efficientnet_b0": Model(functools.partial(timm.create_model, "efficientnet_b0")),
+    "regnet_y": Model(torchvision.models.regnet_y_800mf),
+    "shufflenet_v2": Model(torchvision.models.shufflenet_v2_x1_0),
     "unet": Model(networks.UNet, (3, 128, 128), 8),
     "dcgan": Model(networks.Generator, (100,), 128),
+    "faster_rcnn": Model(third_party.faster_rcnn, (3, 256, 256), 2),
 }
+# Each needs its framework, so none runs by default.
+FRAMEWORK_MODELS = {
+    "yolo": Model(third_party.yolo, (3, 320, 320), 8),
+    "detr": Model(third_party.detr, (3, 256, 256), 2),
+    "monai_unet": Model(third_party.monai_unet, (1, 64, 64, 64), 2),
+    "dynunet": Model(third_party.dynunet, (1, 32, 32, 32), 2),
+    "diffusion_unet": Model(third_party.diffusion_unet, (3, 32, 32), 8),
+}
+ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.SiLU, nn.GELU, nn.Hardswish)
+
+
+def delete_norms(model: nn.Module) -> nn.Module:
+    """With no norm or activation layer at all: the most that faster ones could save."""
+    for name, layer in reversed(list(model.named_modules(remove_duplicate=False))):
+        kind = type(layer).__name__
+        is_norm = any(family in kind for family in ("BatchNorm", "GroupNorm", "InstanceNorm"))
+        if is_norm or isinstance(layer, ACTIVATIONS):
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, nn.Identity())
+    return model
+
+
 WAYS: dict[str, Callable[[nn.Module], Any]] = {
     "stock": lambda model: model,
     "converted": torchnorm.convert,
-    "fused": lambda model: torch.compile(model, backend=backend, options={"inner": "eager"}),
+    "optimized": torchnorm.optimize,
+    "deleted": delete_norms,
     "inductor": torch.compile,
     "backend": lambda model: torch.compile(model, backend=backend),
+    "fused": lambda model: torch.compile(model, backend=backend, options={"inner": None}),
+    "folded": fuse,
 }
 
 
 def make_step(
     model: nn.Module, way: str, x: Tensor, arguments: argparse.Namespace
 ) -> Callable[[], Tensor]:
-    """One step of SGD with momentum, or one inference, which returns the loss."""
+    """One step of SGD with momentum, or one inference, which returns the loss. The rate is so
+    small that a model without its norms does not diverge."""
     model = copy.deepcopy(model).train(not arguments.eval)
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-12, momentum=0.9)
     call = WAYS[way](model)
 
     def step() -> Tensor:
@@ -64,64 +94,91 @@ def make_step(
     return step
 
 
-def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+def build(name: str, arguments: argparse.Namespace, samples: int = 0) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     torch.compiler.reset()
-    device, (build, sample, batch) = arguments.device, MODELS[name]
-    batch = arguments.batch or batch * (8 if device.type == "cuda" else 1)
-    model, x = build().to(device), torch.randn(batch, *sample, device=device)
+    device, (builder, sample, batch) = arguments.device, (MODELS | FRAMEWORK_MODELS)[name]
+    batch = samples or arguments.batch or batch * (8 if device.type == "cuda" else 1)
+    sample = (sample[0], *(arguments.side or side for side in sample[1:]))
+    model, x = builder().to(device), torch.randn(batch, *sample, device=device)
     if arguments.channels_last:
-        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        x = x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+        order = torch.channels_last_3d if x.dim() == 5 else torch.channels_last
+        model.to(memory_format=order)  # type: ignore[call-overload]
+        x = x.contiguous(memory_format=order) if x.dim() > 3 else x
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # Inductor draws other random numbers, and the losses must agree
+    return model, x
 
+
+def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    (model, x), device = build(name, arguments), arguments.device
     steps = {way: make_step(model, way, x, arguments) for way in arguments.ways}
     losses, first = {}, {}
     for way, step in steps.items():
+        torch.manual_seed(1)  # a detector samples its boxes
         start = time.perf_counter()
         losses[way] = step().item()
         first[way] = time.perf_counter() - start
+    losses.pop("deleted", None)
     if max(losses.values()) > min(losses.values()) * (1.02 if arguments.autocast else 1.001):
         raise SystemExit(f"{name}: the first losses disagree: {losses}")
+    seconds = timing.race(steps, device, arguments.seconds, arguments.rounds)
+    peaks = {way: timing.peak_bytes(steps[way], device) for way in steps if arguments.memory}
     return {
         "model": name,
-        "batch": batch,
+        "batch": len(x),
         "first_step_seconds": first,
-        "seconds": timing.race(steps, device, arguments.seconds, arguments.rounds),
-        "peak_bytes": {way: timing.peak_bytes(step, device) for way, step in steps.items()},
+        "seconds": seconds,
+        "peak_bytes": peaks,
     }
 
 
 def cells(result: dict[str, Any]) -> list[list[str]]:
-    seconds = result["seconds"]
+    seconds, peaks = result["seconds"], result["peak_bytes"]
+    base = next(iter(seconds.values()))
+    possible = base - seconds.get("deleted", base)
     return [
         [
             f"{result['model']}, batch {result['batch']}",
             way,
             f"{seconds[way] * 1e3:.1f}",
-            f"{next(iter(seconds.values())) / seconds[way]:.2f}",
-            f"{result['peak_bytes'][way] / 1e6:.0f}",
+            f"{base / seconds[way]:.2f}",
+            f"{(base - seconds[way]) / possible:.0%}" if possible > 0 else "",
+            f"{peaks[way] / 1e6:.0f}" if peaks else "",
             f"{result['first_step_seconds'][way]:.1f}",
         ]
         for way in seconds
     ]
 
 
+def print_bytes(arguments: argparse.Namespace) -> None:
+    rows = []
+    for name in arguments.models:
+        counted = traffic.count(*build(name, arguments, traffic.SAMPLES), arguments.batch or 256)
+        unit = counted.pop("norm inputs")
+        rows += [
+            [name, way, f"{size / 1e9:.1f}", f"{size / unit:.2f}" if unit else ""]
+            for way, size in counted.items()
+        ]
+    timing.print_table(["model", "way", "GB", "times the norms' inputs"], rows)
+
+
 def parse(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    add("--models", nargs="+", choices=MODELS | FRAMEWORK_MODELS, default=list(MODELS))
     add(
         "--ways",
         nargs="+",
         choices=WAYS,
-        default=list(WAYS),
-        help="speed-ups are over the first; `fused` is our backend with no inner one",
+        default=["stock", "converted", "optimized", "deleted"],
+        help="speed-ups are over the first. `deleted` has no norms or activations, `fused` is our "
+        "backend with no inner one, and `folded`, for --eval, has its norms in its convolutions",
     )
     add("--device", type=torch.device, default=timing.default_device())
     add("--batch", type=int, help="in place of each model's own")
+    add("--side", type=int, help="of the images, in place of each model's own")
     add("--channels-last", action="store_true")
     add("--autocast", action="store_true", help="to bfloat16")
     add("--eval", action="store_true", help="time inference instead")
@@ -129,19 +186,33 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="in which the ways take turns, at least")
     add("--seconds", type=float, default=5.0, help="to spend timing a model, at least")
     add("--warm", action="store_true", help="reuse memory for tensors of any size")
+    add("--no-memory", dest="memory", action="store_false", help="do not measure the peak")
+    add("--bytes", action="store_true", help="count what an H100 would move, and time nothing")
     add("--json", type=Path, help="write the results here")
     return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
+    if arguments.bytes:
+        arguments.device = timing.CPU
+        return print_bytes(arguments)
+    torch.set_flush_denormal(True)  # without its norms a model's values fade, and it would crawl
     torch.set_num_threads(arguments.threads)
     torch.backends.cudnn.benchmark = True
     timing.pin_allocator(arguments.warm)
     machine = timing.describe(arguments.device)
     print(f"{machine}. The first step includes compiling, which may come from a cache.\n")
     results = [measure(name, arguments) for name in arguments.models]
-    header = ["model", "way", "step ms", "speed-up", "peak MB", "first step s"]
+    header = [
+        "model",
+        "way",
+        "step ms",
+        "speed-up",
+        "of deleted's saving",
+        "peak MB",
+        "first step s",
+    ]
     timing.print_table(header, [row for result in results for row in cells(result)])
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "rows": results}, indent=1))

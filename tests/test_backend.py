@@ -61,6 +61,7 @@ ACTIVATIONS = [
     *(kind(inplace=True) for kind in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish)),
     *(nn.ReLU6(), nn.LeakyReLU(0.3), nn.GELU(), nn.GELU("tanh"), nn.Sigmoid()),
     *(torch.relu, torch.relu_, F.relu6, F.leaky_relu, F.leaky_relu_, F.sigmoid),
+    *(nn.Mish(), nn.ELU(0.7, inplace=True), F.elu_),
     lambda z: z.relu(),
     lambda z: z.sigmoid_(),
     lambda z: F.leaky_relu(z, negative_slope=-0.5),
@@ -179,11 +180,7 @@ PATTERNS = {
     "broadcast": (lambda m, x, r: (m.bn(x) + r[0]).relu(), (1, 0, 0)),
     "other_dtype": (lambda m, x, r: m.bn(x).add_(r.float()).relu(), (1, 0, 0)),
     "other_clamp": (lambda m, x, r: F.hardtanh(m.bn(x), 0, 5), (1, 0, 0)),
-    "other_activation": (lambda m, x, r: F.elu(m.bn(x) + r), (1, 1, 0)),
-    "checkpoint": (
-        lambda m, x, r: checkpoint(lambda x: (m.gn(x) + r).relu(), x, use_reentrant=False),
-        (1, 1, 1),
-    ),
+    "other_activation": (lambda m, x, r: F.softplus(m.bn(x) + r), (1, 1, 0)),
 } | {
     function.__name__: (function, expected)
     for function, expected in [
@@ -195,7 +192,7 @@ PATTERNS = {
         (viewed_before, (1, 0, 0)),
         (input_overwritten, (1, 0, 0)),
         (residual_overwritten_between, (1, 0, 0)),
-        (residual_overwritten_later, (1, 0, 0)),
+        (residual_overwritten_later, (1, 1, 1)),
         (statistics_read_between, (1, 0, 0)),
         (grad_mode_changes, (1, 0, 0)),
         (history_kept_under_no_grad, (1, 0, 0)),
@@ -228,6 +225,34 @@ def test_calls_that_already_have_arguments(caplog, function, expected):
     assert found(caplog) == [expected]
 
 
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("inner", [None, "aot_eager"])
+def test_a_batch_norm_in_a_checkpoint_counts_once(caplog, inner, converted):
+    def block(m, x, r):
+        y = (m.bn(x) + r).relu()
+        return y if inner else F.dropout(y)  # whose second pass must draw the same numbers
+
+    stock = randomised(Case(block))
+    model = copy.deepcopy(stock)
+    model.function = lambda *inputs: checkpoint(block, *inputs, use_reentrant=False)
+    call = compiled(torchnorm.convert(model) if converted else model, inner)
+    torch.testing.assert_close(observe(call, model), observe(stock, stock))
+    assert found(caplog) == [(1, 1, 1)]
+
+
+@pytest.mark.parametrize("inner", [None, "aot_eager", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("activation", [F.silu, F.leaky_relu])
+def test_the_caller_may_overwrite_the_residual(caplog, inner, activation):
+    def then_overwrite(block):
+        return lambda x, r: r.add_(block(x, r))
+
+    stock = randomised(Case(lambda m, x, r: activation(m.bn(x) + r)))
+    model = copy.deepcopy(stock)
+    got = observe(then_overwrite(compiled(model, inner)), model)
+    torch.testing.assert_close(got, observe(then_overwrite(stock), stock))
+    assert found(caplog) == [(1, 1, 1)]
+
+
 def test_a_call_that_only_torch_accepts_is_left_to_torch(caplog):
     def function(m, x, r):
         return F.batch_norm(x, m.bn.running_mean, m.bn.running_var, training=True, momentum=2.0)
@@ -237,7 +262,7 @@ def test_a_call_that_only_torch_accepts_is_left_to_torch(caplog):
 
 def test_a_float32_residual_promotes_under_autocast(caplog):
     model = Case(lambda m, x, r: (m.other(m.conv(m.bn(m.conv(x)).relu())) + r).relu())
-    x = torch.randn(3, 4, 5, 5)
+    x, model.conv.bias = torch.randn(3, 4, 5, 5), None
     with torch.autocast("cpu"):
         y, expected = compiled(model, "aot_eager")(x, x), torchnorm.convert(model)(x, x)
     torch.testing.assert_close(y, expected)

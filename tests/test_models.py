@@ -51,9 +51,16 @@ MODELS = {
 }
 WAYS = {
     "converted": torchnorm.convert,
-    "backend": lambda model: compiled(model, fullgraph=True),
+    "optimized": torchnorm.optimize,
     "both": lambda model: compiled(torchnorm.convert(model), "aot_eager", fullgraph=True),
 }
+# Tracing a backward pass is slow, so only two models go through an inner backend by default.
+CASES = [
+    (name, way)
+    for name in MODELS
+    for way in WAYS
+    if FULL or way != "both" or name in ("resnet50", "group_unet")
+]
 
 
 @pytest.fixture(autouse=True)
@@ -61,30 +68,30 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "way"), CASES)
 def test_trains_like_the_stock_model(name, way):
     assert_trains_alike(randomised(MODELS[name][FULL]()), WAYS[way], MODELS[name][2])
 
 
 @pytest.mark.parametrize(
-    ("build", "expected"),
+    ("name", "small", "full"),
     [
-        (vision.resnet50, "53 norms, fused with 16 adds and 49 activations"),
-        (vision.densenet121, "121 norms, fused with 0 adds and 121 activations"),
-        (vision.mobilenet_v2, "52 norms, fused with 10 adds and 35 activations"),
+        ("resnet50", (20, 5, 16), (53, 16, 49)),
+        ("densenet", (11, 0, 11), (121, 0, 121)),
     ],
 )
-def test_what_the_backend_finds(build, expected, caplog):
+def test_what_the_pass_finds(name, small, full, caplog):
+    """The norms, and the adds and activations that are fused with them."""
     with caplog.at_level("INFO", "torchnorm.compiler"):
-        compiled(build(), fullgraph=True)(torch.randn(2, 3, 32, 32))
-    assert caplog.messages == [expected]
+        torchnorm.optimize(MODELS[name][FULL]())(torch.randn(2, 3, 32, 32))
+    found = [record.args[0] for record in caplog.records if record.name == "torchnorm.compiler"]
+    assert found == [full if FULL else small]
 
 
 def test_the_benchmark_runs():
     from benchmarks import models
 
-    ways = ["stock", "converted", "fused"]
+    ways = ["stock", "converted", "optimized", "deleted"]
     arguments = models.parse(["--batch", "2", "--seconds", "0", "--rounds", "1", "--ways", *ways])
     result = models.measure("dcgan", arguments)
     assert [row[1] for row in models.cells(result)] == ways

@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torchnorm
 from tests.training import assert_trains_alike, kernel_calls, randomised, small_network
-from torchnorm.optimization import fusion_notes, undo
+from torchnorm.optimization import fusion_notes
 
 
 class Block(nn.Module):
@@ -47,6 +47,7 @@ class Network(nn.Module):
         return self.second(self.between(self, x) if self.between else x)
 
 
+NORMS = ["first.bn", "second.bn", "norm"]
 FUSED = {
     "first.bn": "fused with add, relu",
     "norm": "fused with silu",
@@ -101,7 +102,8 @@ def test_changes_no_class_and_is_undone():
     assert [type(m) for m in model.modules()] == [type(m) for m in stock.modules()]
     assert_alike(model, stock)
     assert notes(model) == FUSED and kernel_calls(lambda: model(images())) == 3
-    undo(model)
+    assert [entry.note for entry in torchnorm.report(model)] == [notes(model)[n] for n in NORMS]
+    torchnorm.revert(model)
     assert [vars(m).keys() for m in model.modules()] == [vars(m).keys() for m in stock.modules()]
     assert notes(model) == {}
 
@@ -310,7 +312,7 @@ def test_inside_a_checkpoint(reentrant):
     (model, stock), x = twins(), images().requires_grad_()
     got = step(model, x, lambda x: checkpoint(model, x, use_reentrant=reentrant))
     assert_close(got, step(stock, x))
-    assert_close(model.first.bn.running_mean, stock.first.bn.running_mean)
+    assert_close(model.state_dict(), stock.state_dict())
     assert notes(model) == FUSED
 
 
@@ -368,6 +370,25 @@ def test_other_tools_see_the_stock_model(name, traces):
         warnings.simplefilter("ignore")  # some of these are deprecated
         assert_close(TOOLS[name](model, x), TOOLS[name](stock, x))
     assert traces() == 0 or name in ("trace", "fx")  # which then run the model's own layers
+
+
+def test_what_the_user_has_compiled_stays_compiled():
+    (model, stock), graphs = twins(), []
+    model.second.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert_alike(model, stock)
+    assert len(graphs) == 1 and notes(model)["first.bn"] == FUSED["first.bn"]
+    with pytest.warns(UserWarning, match="already compiled"):
+        torchnorm.optimize(torch.compile(stock, backend="eager"))
+    assert notes(stock) == {}
+
+
+def test_a_lazy_layer_and_inference_mode():
+    model, stock = (nn.Sequential(nn.LazyBatchNorm2d(), nn.ReLU()).double() for _ in range(2))
+    model, x = torchnorm.optimize(model), images()
+    assert_alike(model, stock)
+    with torch.inference_mode():
+        assert_close(model.eval()(x * 2), stock.eval()(x * 2))
+    assert notes(model) == {"0": "fused with relu"}
 
 
 def test_functional_call_uses_the_weights_that_it_is_given():

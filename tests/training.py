@@ -11,7 +11,12 @@ from torchnorm.compiler import backend
 def randomised(model):
     """In float64, with no norm that is the identity or is zero."""
     for layer in model.modules():
-        if isinstance(layer, (nn.modules.batchnorm._BatchNorm, nn.GroupNorm)) and layer.affine:
+        frozen = "FrozenBatchNorm" in type(layer).__name__
+        if frozen:
+            nn.init.uniform_(layer.running_var, 0.5, 1.5)
+            nn.init.uniform_(layer.running_mean, -0.5, 0.5)
+        kinds = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+        if frozen or (isinstance(layer, kinds) and layer.affine):
             nn.init.uniform_(layer.weight, 0.5, 1.5)
             nn.init.uniform_(layer.bias, -0.5, 0.5)
     return model.double()

@@ -11,13 +11,14 @@ Regions sit in the modules' instance dictionaries, and every copy of a module is
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from torchnorm import _graph_compat as compat
+from torchnorm._core import compat
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,8 +40,9 @@ def optimize(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("cannot optimize a model that TorchScript has compiled; use the original")
+    if compat.is_compiled(model):
+        warnings.warn("optimize leaves a model that is already compiled as it is", stacklevel=2)
+        return model
     compat.skip_frames_of(_Call.__call__, _Method.__call__, compat.call_with_hooks)
     undo(model)
     _install(model, is_root=True)
@@ -77,9 +79,8 @@ def fusion_notes(model: nn.Module) -> dict[nn.Module, str]:
 
 def _is_norm(module: nn.Module) -> bool:
     """Frozen norms have no class in common, so they go by name."""
-    return isinstance(module, (compat.NormBase, nn.GroupNorm)) or (
-        "BatchNorm" in type(module).__name__
-    )
+    kinds = (compat.BatchNormBase, compat.InstanceNormBase, nn.GroupNorm)
+    return isinstance(module, kinds) or "BatchNorm" in type(module).__name__
 
 
 def _has_forward(module: nn.Module) -> bool:
@@ -96,8 +97,8 @@ def _install(module: nn.Module, is_root: bool = False) -> int:
     """Gives regions to each module that holds norms and has none. Returns the number of norms."""
     attributes = vars(module)
     call = attributes.get(compat.COMPILED_CALL)
-    if isinstance(module, torch.jit.ScriptModule) or not isinstance(call, _Call | None):
-        return 0  # the user has compiled it
+    if compat.is_compiled(module):
+        return 0
     holders = {name: n for name, child in module.named_children() if (n := _install(child))}
     norms = _is_norm(module) + sum(holders.values())
     passes_on = any(
@@ -172,7 +173,7 @@ class _Region(_Attribute):
 
     def is_watched(self) -> bool:
         """Whether a tool is following the call, which must then see the model's own steps."""
-        watched = compat.is_watched_by_a_tool()
+        watched = compat.is_watched() or compat.are_modules_watched()
         if watched:
             self.called_at, self.obstacle = next(_clock), "a tracer, mode or global hook is active"
         return watched

@@ -1,5 +1,6 @@
 """Every private name of torch's that the package uses. tests/test_compat.py tests each one."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -177,3 +178,67 @@ def all_gather(tensor: Tensor, group_name: str, size: int) -> Tensor:
 def all_sum(tensor: Tensor, group_name: str) -> Tensor:
     c10d = torch.ops._c10d_functional
     return c10d.wait_tensor(c10d.all_reduce(tensor, "sum", group_name))
+
+
+# What `optimize` sets on a module, and how it calls one
+
+COMPILED_CALL = "_compiled_call_impl"  # Module.__call__ runs this attribute if it is set
+CHILDREN = "_modules"
+REPLICATE = "_replicate_for_data_parallel"
+# None unless the caller is running under torch.compile, between its graphs.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def call_with_hooks(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Module.__call__, without its look at COMPILED_CALL."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By TorchScript, by torch.compile, or by its own compile()."""
+    wrapped = "_torchdynamo_orig_callable" in vars(module)
+    in_place = hasattr(module._compiled_call_impl, "_torchdynamo_orig_callable")
+    return wrapped or in_place or isinstance(module, torch.jit.ScriptModule)
+
+
+def are_modules_watched() -> bool:
+    """By torch.fx, or by a hook on all of them."""
+    return bool(
+        torch_module._has_any_global_hook() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    )
+
+
+def is_in_backward() -> bool:
+    return _graph_task() != -1
+
+
+# The compiler. Its modules take a second to import, so that waits until one is needed.
+
+HigherOrderOperator = torch._ops.HigherOrderOperator
+InductorBackend, OtherBackend = torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper
+builtin_functions = torch._C._nn  # those of torch.nn.functional that are written in C++
+is_wrapped_by_torch_func = torch._C._functorch.is_functorch_wrapped_tensor
+leaves = torch.utils._pytree.tree_leaves
+QUESTIONS = (_functorch_is_active,)  # that our layers ask, and Dynamo keeps in its graphs
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a checkpoint's graph
+
+
+def config_of(part: str) -> Any:
+    """The settings of "dynamo", "inductor" or "shapes"."""
+    paths = {
+        "dynamo": "torch._dynamo.config",
+        "inductor": "torch._inductor.config",
+        "shapes": "torch.fx.experimental._config",
+    }
+    return importlib.import_module(paths[part])
+
+
+def skip_frames_of(*functions: Callable[..., Any]) -> None:
+    """Dynamo may inline these, but never starts a graph in one."""
+    for function in functions:
+        torch._dynamo.eval_frame.skip_code(function.__code__)
+
+
+def run_without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a graph that Dynamo has for the function if its guards hold, and else the function."""
+    return torch._dynamo.run(function)

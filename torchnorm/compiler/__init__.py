@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from torchnorm._core import compat
 from torchnorm.compiler.fusion import Counts, Finding, fuse
 from torchnorm.compiler.norms import normalise
+from torchnorm.compiler.snapshot import snapshot
 
 __all__ = ["backend"]
 
@@ -27,13 +29,13 @@ _log = logging.getLogger(__name__)
 def _cache_key() -> dict[str, str]:
     """torch caches a graph that calls a foreign function only if given a key to its code."""
     sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
-    return {f"{normalise.__module__}.{normalise.__name__}": hashlib.sha256(sources).hexdigest()}
+    names = [f"{function.__module__}.{function.__name__}" for function in (normalise, snapshot)]
+    return dict.fromkeys(names, hashlib.sha256(sources).hexdigest())
 
 
 def _inductor_defaults(inputs: Sequence[Any]) -> dict[str, Any]:
-    defaults: dict[str, Any] = {
-        "unsafe_marked_cacheable_functions": config.unsafe_marked_cacheable_functions | _cache_key()
-    }
+    cacheable = compat.config_of("inductor").unsafe_marked_cacheable_functions
+    defaults: dict[str, Any] = {"unsafe_marked_cacheable_functions": cacheable | _cache_key()}
     # On a CPU Inductor always makes convolutions channels_last, but only in the forward graph. In
     # the backward one it transposes round each depthwise convolution, and it cannot fuse that into
     # a kernel that is not its own.
@@ -43,6 +45,38 @@ def _inductor_defaults(inputs: Sequence[Any]) -> dict[str, Any]:
     return defaults
 
 
+def _checkpoint(body: fx.GraphModule, *inputs: Any, **options: Any) -> Any:
+    """Dynamo has made the buffers arguments, and a checkpoint's arguments must not change."""
+
+    def is_buffer(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dim() <= 1 and not value.requires_grad
+
+    buffers = {index: value for index, value in enumerate(inputs) if is_buffer(value)}
+
+    def run(*others: Any) -> Any:
+        return body(*(buffers.get(index, value) for index, value in enumerate(others)))
+
+    context = body.meta.get(compat.CHECKPOINT_CONTEXT, noop_context_fn)
+    options |= {"use_reentrant": False, "context_fn": context}
+    return checkpoint(run, *(None if is_buffer(value) else value for value in inputs), **options)
+
+
+def _run_as_it_is(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Dynamo's operator for a checkpoint is made to be traced. When it is run instead, it forgets
+    the random state and refuses to update a buffer, so this puts the real one back."""
+    for module in _graphs(graph):
+        for node in module.graph.nodes:
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                node.target = _checkpoint
+        module.recompile()
+    return compat.OtherBackend("eager", None, None, None)(graph, inputs)
+
+
+def _graphs(graph: fx.GraphModule) -> list[fx.GraphModule]:
+    """A checkpointed region, for one, is a graph of its own."""
+    return [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
+
+
 def _inner_backend(
     inputs: Sequence[Any], mode: str | None, options: dict[str, Any]
 ) -> Callable[..., Any]:
@@ -50,21 +84,21 @@ def _inner_backend(
     inner = options.get("inner", "inductor")
     rest = {key: value for key, value in options.items() if key != "inner"}
     if inner == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, _inductor_defaults(inputs) | rest, None)
+        return compat.InductorBackend(mode, _inductor_defaults(inputs) | rest, None)
     if inner is None:
         if rest:
             raise ValueError(f"options for an inner backend need one, got inner=None and {rest}")
         inner = "eager"
+    if inner == "eager" and not rest:
+        return _run_as_it_is
     if not (isinstance(inner, str) or callable(inner)):
         raise TypeError(f"inner must be a backend's name, a callable or None, got {inner!r}")
-    return torch._TorchCompileWrapper(inner, mode, rest, None)
+    return compat.OtherBackend(inner, mode, rest, None)
 
 
 def rewrite(graph: fx.GraphModule) -> list[Finding]:
     """The whole graph pass, for the backend and `optimize` alike."""
-    # A checkpointed region, for one, is a graph of its own.
-    graphs = [module for module in graph.modules() if isinstance(module, fx.GraphModule)]
-    findings = [finding for module in graphs for finding in fuse(module)]
+    findings = [finding for module in _graphs(graph) for finding in fuse(module)]
     _log.info("%s", Counts.of(findings))
     return findings
 

@@ -1,27 +1,14 @@
-"""The graph pass: norm -> (add) -> activation becomes one call.
-
-A step is taken only where nothing else can see the value between the two nodes. Whatever is in
-doubt stays as it is.
-"""
+"""The graph pass: its steps in order, and what became of each norm."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+import torch
+from torch.fx import Graph, GraphModule, Node
 
-from torchnorm.compiler import nodes, norms
-
-# For each of torch's activations: its settings, in order, with their defaults.
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "relu": {},
-    "relu6": {},
-    "silu": {},
-    "hardswish": {},
-    "sigmoid": {},
-    "leaky_relu": {"negative_slope": 0.01},
-    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
-    "gelu": {"approximate": "none"},
-}
+from torchnorm._core import activations, compat
+from torchnorm.compiler import epilogue, frozen, nodes, norms, surroundings
+from torchnorm.compiler.aliases import Aliases
 
 
 @dataclasses.dataclass
@@ -29,10 +16,16 @@ class Finding:
     """What has become of one norm."""
 
     layer: int | None  # the id of the module that called it
+    served: bool = True  # by our kernels
     steps: list[str] = dataclasses.field(default_factory=list)  # that it has absorbed
+    obstacle: str | None = None  # to serving it, or to fusing an activation
 
     def note(self) -> str:
-        return f"fused with {', '.join(self.steps)}" if self.steps else "nothing to fuse"
+        if not self.served:
+            return f"left as it was: {self.obstacle}"
+        if self.steps:
+            return f"fused with {', '.join(self.steps)}"
+        return f"by itself: {self.obstacle or 'nothing else is left to fuse'}"
 
 
 class Counts(NamedTuple):
@@ -43,119 +36,74 @@ class Counts(NamedTuple):
     @classmethod
     def of(cls, findings: list[Finding]) -> "Counts":
         steps = [step for finding in findings for step in finding.steps]
-        return cls(len(findings), steps.count("add"), len(steps) - steps.count("add"))
+        curves = sum(step in activations.CURVES for step in steps)
+        return cls(sum(finding.served for finding in findings), steps.count("add"), curves)
 
     def __str__(self) -> str:
         return f"{self.norms} norms, fused with {self.adds} adds and {self.activations} activations"
 
 
 def fuse(module: GraphModule) -> list[Finding]:
-    graph, findings = module.graph, []
-    # Dynamo leaves a node wherever Python asked about a tensor, and that would count as a user.
-    for node in reversed(graph.nodes):
-        if not node.users and nodes.name(node) in ("size", "getattr", "getitem"):
-            graph.erase_node(node)
-    for norm in [node for node in graph.nodes if norms.rewrite(node)]:
-        findings.append(finding := Finding(nodes.layer(norm)))
-        if norm.kwargs.get("activation", "identity") == "identity":
-            if norm.kwargs.get("residual") is None and _absorb_add(norm):
-                finding.steps.append("add")
-            if _absorb_activation(norm):
-                finding.steps.append(str(norm.kwargs["activation"]))
+    graph = module.graph
+    _tidy(graph)
+    findings: dict[Node, Finding] = {}
+    contiguous = {node for node in list(graph.nodes) if _rewrite_call(node, findings)}
+
+    aliases = Aliases(graph)
+    written_out = [node for node in list(graph.nodes) if frozen.rewrite(node, aliases)]
+    findings |= {node: Finding(nodes.layer(node)) for node in written_out}
+    served = sorted(node for node, finding in findings.items() if finding.served)
+
+    for norm in served:
+        surroundings.absorb_counter(norm)
+    aliases = Aliases(graph)
+    for norm in served:
+        findings[norm].steps += surroundings.absorb_bias(norm, aliases)
+        if norm in contiguous:
+            surroundings.make_contiguous(norm, aliases)
+
+    aliases = Aliases(graph)
+    for norm in served:
+        findings[norm].steps += epilogue.absorb(norm, aliases)
+
+    # The nodes that wrote over a norm's output are gone now.
+    aliases = Aliases(graph)
+    for norm in served:
+        findings[norm].obstacle = epilogue.obstacle(norm, aliases)
+        surroundings.protect(norm, aliases, norm in written_out)
+        if side := surroundings.absorb_side_norm(norm, aliases):
+            findings[side].steps.append("the norm that it is added to")
+    for norm in graph.find_nodes(op="call_function", target=norms.normalise):
+        surroundings.reuse_input(norm)
+        findings[norm].steps += surroundings.absorb_gradient_sum(norm, aliases)
+
     graph.lint()
     module.recompile()
-    return findings
+    return list(findings.values())
 
 
-def _next_user(norm: Node) -> Node | None:
-    """The first node to use the norm, if the two could be next to each other.
-
-    So a norm never passes another norm, a collective, a mutation or a change of grad mode. Where
-    two norms meet in an add, as at a ResNet's projection, it is the later one that takes it.
-    """
-    buffers = [norm.kwargs.get(key) for key in norms.RUNNING]
-    node = norm.next
-    while node not in norm.users:
-        reads = node.all_input_nodes
-        if not nodes.is_pure(node) or any(nodes.share_memory(a, b) for a in reads for b in buffers):
-            return None
-        node = node.next
-    return node
+def _tidy(graph: Graph) -> None:
+    """Erases the nodes that do nothing, but would count as a norm's users."""
+    for node in reversed(graph.nodes):
+        called = nodes.name(node)
+        asks = called in ("size", "getattr", "getitem") or node.target in compat.QUESTIONS
+        if asks and not node.users:
+            graph.erase_node(node)  # Dynamo leaves one wherever Python asked a question
+        elif called in nodes.DROPOUTS and node.target is getattr(torch.nn.functional, called):
+            given = nodes.arguments(node)
+            if given["training"] is False or (type(given["p"]) in (int, float) and not given["p"]):
+                node.replace_all_uses_with(given["input"])
+                graph.erase_node(node)
 
 
-def _hides(user: Node, norm: Node) -> bool:
-    """Whether no later node sees the norm's own output: it has no other user, or is overwritten."""
-    return len(norm.users) == 1 or (nodes.is_in_place(user) and user.args[:1] == (norm,))
-
-
-def _absorb(norm: Node, user: Node, **keywords: Any) -> None:
-    user.prepend(norm)
-    norm.kwargs = {**norm.kwargs, **keywords}
-    norm.meta["example_value"] = nodes.example(user)
-    user.replace_all_uses_with(norm)
-    norm.graph.erase_node(user)
-
-
-def _absorb_add(norm: Node) -> bool:
-    add = _next_user(norm)
-    if add is None or nodes.name(add) not in ("add", "add_", "iadd") or not _hides(add, norm):
+def _rewrite_call(node: Node, findings: dict[Node, Finding]) -> bool:
+    """Returns whether the node is a norm whose output has to be contiguous."""
+    ours = node.target is torch.ops.torchnorm.norm
+    if not ours and node.target not in norms.TORCHS:
         return False
-    others = [term for term in add.args if term is not norm]
-    if len(add.args) != 2 or len(others) != 1 or add.kwargs not in ({}, {"alpha": 1}):
+    findings[node] = Finding(nodes.layer(node))
+    try:
+        return bool(norms.from_layer(node)) if ours else norms.from_torch(node)
+    except norms.LeftAlone as reason:
+        findings[node].served, findings[node].obstacle = False, str(reason)
         return False
-    residual = others[0]
-    if not (isinstance(residual, Node) and nodes.alike(norm, residual)):
-        return False  # the add would promote or broadcast
-    if add.args[0] is residual and not nodes.example(residual).is_contiguous(
-        memory_format=norms.memory_format(norm)
-    ):
-        return False  # a sum has the layout of its first term
-    if nodes.is_in_place(add) and add.args[0] is residual:
-        if not _is_private(residual, add, norm):
-            return False
-        residual.replace_all_uses_with(add, lambda user: user is not add)
-    elif _is_overwritten(residual, after=add):  # the backward pass may have to read it
-        return False
-    _absorb(norm, add, residual=residual)
-    return True
-
-
-def _is_overwritten(value: Node, after: Node) -> bool:
-    later = (node for node in value.graph.nodes if node > after and node.args)
-    return any(nodes.share_memory(value, n.args[0]) and nodes.is_in_place(n) for n in later)
-
-
-def _is_private(residual: Node, add: Node, norm: Node) -> bool:
-    """Whether `residual += norm` may put its result in new memory instead."""
-    fresh = residual.target is norms.normalise or nodes.name(residual) in nodes.ALLOCATING
-    # Under no_grad the residual would keep its history, and a new tensor would have none.
-    recorded = nodes.example(norm).requires_grad or not nodes.example(residual).requires_grad
-    return fresh and recorded and min(residual.users) is add
-
-
-def _absorb_activation(norm: Node) -> bool:
-    user = _next_user(norm)
-    if user is None or user.args[:1] != (norm,) or "out" in user.kwargs:
-        return False
-    keywords = _activation(user)
-    if keywords is None or not _hides(user, norm) or not nodes.alike(norm, user):
-        return False
-    _absorb(norm, user, **keywords)
-    return True
-
-
-def _activation(node: Node) -> dict[str, Any] | None:
-    """The keywords that make norms.normalise do what the node does."""
-    name = nodes.name(node).removesuffix("_")
-    if name not in _SETTINGS:
-        return None
-    given = dict(zip(_SETTINGS[name], node.args[1:], strict=False)) | dict(node.kwargs)
-    settings = [given.get(key, default) for key, default in _SETTINGS[name].items()]
-    if name == "hardtanh":  # which is what nn.ReLU6 calls
-        return {"activation": "relu6"} if [*map(nodes.number, settings)] == [0, 6] else None
-    if name == "gelu":
-        return {"activation": "gelu_tanh" if settings == ["tanh"] else "gelu"}
-    if name == "leaky_relu":
-        slope = nodes.number(settings[0])
-        return None if slope is None else {"activation": name, "negative_slope": slope}
-    return {"activation": name}

@@ -9,112 +9,166 @@ from torch import Tensor
 from torch.fx import Node
 
 from torchnorm import functional
-from torchnorm._core import compat, layout, route
-from torchnorm._core.call import Call, Operands, Ranks, Running, Settings
+from torchnorm._core import backends, checks, compat, layout, route
+from torchnorm._core.call import UNTRACKED, Call, Operands, Ranks, Running, Settings
 from torchnorm.compiler import nodes
 
-# The keywords that hold a Running.
-RUNNING = ("running_mean", "running_var", "batches", "momentum")
+TORCHS = (F.batch_norm, F.group_norm, F.instance_norm)
+_TORCHS_NAMES = {
+    "running_mean": "mean",
+    "running_var": "var",
+    "training": "batch_statistics",
+    "use_input_stats": "batch_statistics",
+    "num_groups": "groups",
+}
+_BUFFERS = ("mean", "var", "batches")
+
+
+class LeftAlone(Exception):
+    """The kernels cannot stand in for this norm. The message says why."""
 
 
 def normalise(
     input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
     eps: float,
-    running_mean: Tensor | None = None,
-    running_var: Tensor | None = None,
-    batches: Tensor | None = None,
-    momentum: float | None = 0.0,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    slopes: Tensor | None = None,
+    offset: Tensor | None = None,
     batch_statistics: bool = True,
     groups: int | None = None,
-    ranks: tuple[str, int] | None = None,
     channel_dim: int = 1,
-    keep_dtype: bool = False,
-    contiguous: bool = False,
-    residual: Tensor | None = None,
     activation: str = "identity",
-    negative_slope: float = 0.0,
-    slopes: Tensor | None = None,
-) -> Tensor:
-    """A layer's call, in the flat arguments that a graph can hold.
+    parameter: float = 0.0,
+    ranks: tuple[str, int] | None = None,
+    mean: Tensor | None = None,
+    var: Tensor | None = None,
+    batches: Tensor | None = None,
+    momentum: float | None = 0.0,
+    *,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    twice: bool = False,
+    in_place: bool = False,
+    side: dict[str, Any] | None = None,
+    only_describe: bool = False,
+) -> Any:
+    """A Call, in the flat keywords that a graph can hold.
 
     An inner backend that traces it finds the functional operators. One that runs it gets the eager
-    path, which costs less for each call.
+    route, which costs less for each call.
+
+    Args:
+        scale, shift: for each sample and channel.
+        in_place: nobody will read the input again.
+        twice: return two aliases of the output, for two users.
+        side: the keywords of another norm, whose output is this one's residual.
+        only_describe: return the Call.
     """
-    if groups and not keep_dtype:
-        input, weight, bias = functional.autocast_for_group_norm(input, weight, bias, keep_dtype)
-    output = route.normalise(
-        Operands(input, weight, bias, residual, slopes),
-        Settings(
-            *(eps, batch_statistics, groups, channel_dim, activation, negative_slope),
-            None if ranks is None else Ranks(*ranks),
-        ),
-        Running(running_mean, running_var, batches, momentum),
+    operands = Operands(input, weight, bias, residual, slopes, offset)
+    settings = Settings(
+        eps, batch_statistics, groups, channel_dim, activation, parameter, ranks and Ranks(*ranks)
     )
-    return output.contiguous() if contiguous else output
+    running = UNTRACKED if mean is var is batches is None else Running(mean, var, batches, momentum)
+    if only_describe:
+        return Call(operands, settings, running)
+    if side is not None:
+        other = normalise(**side, only_describe=True)
+        return route.normalise_pair(Call(operands, settings, running), other, twice)
+    if in_place:
+        return route.normalise_in_place(operands, settings, running)
+    if scale is not None or shift is not None:
+        return functional.modulated(Call(operands, settings, running), scale, shift)
+    if groups is not None and weight is not None and weight.dim() == 2:  # a row for each sample
+        return route.run_checked(Call(operands, settings, running), twice)
+    return route.normalise(operands, settings, running, twice)
 
 
-def rewrite(node: Node) -> bool:
-    """Whether the node has become a call to `normalise`, with keyword arguments only."""
-    if node.target in (F.batch_norm, F.group_norm):
-        keywords = _from_torch(node)
-    elif node.target is torch.ops.torchnorm.norm:
-        keywords = _from_operators(node)
-    else:
-        return False
-    if keywords is not None:
-        node.target, node.args, node.kwargs = normalise, (), keywords
-    return keywords is not None
+def describe(keywords: Any) -> Call:
+    """The call that these keywords of `normalise` make, on the graph's example tensors."""
+    return normalise(**{k: nodes.example(v) for k, v in keywords.items()}, only_describe=True)
+
+
+def updated(norm: Node) -> list[Node]:
+    """The buffers that a call to `normalise` writes to."""
+    calls = (norm.kwargs, norm.kwargs.get("side") or {})
+    tracking: Any = [call for call in calls if call.get("batch_statistics", True)]
+    return [call[key] for call in tracking for key in _BUFFERS if call.get(key) is not None]
 
 
 def memory_format(norm: Node) -> torch.memory_format:
     """Of the output of a call to `normalise`."""
-    if norm.kwargs.get("contiguous"):
-        return torch.contiguous_format
-    return layout.memory_format(
-        nodes.example(norm.kwargs["input"]), bool(norm.kwargs.get("groups"))
+    grouped = norm.kwargs.get("groups") is not None
+    return layout.memory_format(nodes.example(norm.kwargs["input"]), grouped)
+
+
+def is_plain(example: Any) -> bool:
+    """Whether it stands for an ordinary, dense tensor."""
+    return (
+        isinstance(example, Tensor)
+        and not compat.is_wrapped_by_torch_func(example)
+        and compat.is_traced(example)
+        and example.layout == torch.strided
+        and not example.is_nested
     )
 
 
-def _from_torch(node: Node) -> dict[str, Any] | None:
-    """None where the kernels cannot stand in for torch's function."""
-    call = nodes.arguments(node)
-    if node.target is F.group_norm:
-        call["groups"] = call.pop("num_groups")
-    else:
-        call["batch_statistics"] = call.pop("training")
+def become(node: Node, keywords: dict[str, Any]) -> None:
+    """Makes the node a call to `normalise`. It has no keyword for a tensor that is absent."""
+    node.op, node.target, node.args = "call_function", normalise, ()
+    node.kwargs = {key: value for key, value in keywords.items() if value is not None}
+    if "momentum" in keywords:  # where None has a meaning
+        node.update_kwarg("momentum", keywords["momentum"])
+
+
+def require_served(keywords: dict[str, Any]) -> None:
+    call = describe(keywords)
+    tensors = [t for t in (*call.operands, call.running.mean, call.running.var) if t is not None]
+    if not all(map(is_plain, tensors)):
+        raise LeftAlone("its tensors are not ordinary ones")
+    if not backends.serve(device := call.operands.input.device):
+        raise LeftAlone(f"the kernels do not run on {device}")
+    try:  # torch takes a few calls that torchnorm refuses, such as a momentum of 2
+        checks.check(call)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise LeftAlone(str(error)) from None
+
+
+def from_torch(node: Node) -> bool:
+    """Rewrites a call to one of TORCHS. Returns whether that function's output is contiguous even
+    where ours would be channels_last."""
+    call = {_TORCHS_NAMES.get(key, key): value for key, value in nodes.arguments(node).items()}
+    x, output, instances = nodes.example(call["input"]), nodes.example(node), False
+    if not is_plain(x):
+        raise LeftAlone("its tensors are not ordinary ones")
+    if node.target is F.instance_norm:
+        instances = True
+        if nodes.number(call["batch_statistics"]):
+            call["groups"] = x.size(1)
     for key in call.keys() & {"eps", "momentum", "groups", "batch_statistics"}:
         call[key] = nodes.number(call[key])
         if call[key] is None:
-            return None
+            raise LeftAlone(f"its {key} depends on a tensor's values")
 
-    values = {key: nodes.example(value) for key, value in call.items()}
-    x, weight, bias, output = values["input"], values["weight"], values["bias"], nodes.example(node)
-    running = Running(*map(values.get, RUNNING))
-    settings = Settings(call["eps"], call.get("batch_statistics", True), call.get("groups"))
-    if running.momentum is None:
-        running = running._replace(momentum=0.0)
-    # torch takes a few calls that torchnorm refuses, such as a momentum of 2.
-    if not compat.is_traced(x) or not route.takes(
-        Call(Operands(x, weight, bias), settings, running)
-    ):
-        return None
-
-    # The model may rely on the strides that torch gives. On a CPU those are ours, whatever the
-    # example says; on a GPU torch's GroupNorm may make channels_last contiguous.
-    call["contiguous"] = not x.is_cpu and output.is_contiguous()
-    dense = output.is_contiguous() or output.is_contiguous(memory_format=layout.memory_format(x))
-    return call if dense else None
+    # A GPU's autocast runs group_norm in float32.
+    tensors = [key for key in ("input", "weight", "bias") if call[key] is not None]
+    widened = tensors if output.dtype != x.dtype else []
+    require_served(call | {key: nodes.example(call[key]).to(output.dtype) for key in widened})
+    order = layout.memory_format(x, call.get("groups") is not None)
+    if not (output.is_contiguous() or output.is_contiguous(memory_format=order)):
+        raise LeftAlone("its input is transposed")
+    become(node, call | {key: nodes.insert(node, "to", call[key], output.dtype) for key in widened})
+    # On a CPU torch's GroupNorm keeps channels_last, whatever the example says.
+    return instances or (not x.is_cpu and "groups" in call and output.is_contiguous())
 
 
-def _from_operators(node: Node) -> dict[str, Any] | None:
-    """From the one operator that Dynamo records for a layer of torchnorm's."""
-    call = dict(zip(inspect.signature(route.unpack_recorded).parameters, node.args, strict=True))
-    if call.pop("mask") is not None:  # it is applied last, so nothing can follow it in the kernel
-        return None
-    group_name, group_size, _ = (call.pop(key) for key in ("group_name", "group_size", "offset"))
-    call["running_mean"], call["running_var"] = call.pop("mean"), call.pop("var")
-    call["negative_slope"] = call.pop("parameter")
-    ranks = None if group_name is None else (group_name, group_size)
-    return call | {"ranks": ranks, "keep_dtype": True}  # a GroupNorm has been through autocast
+def from_layer(node: Node) -> None:
+    """Rewrites the operator that Dynamo records for one of our own layers."""
+    call = dict(
+        zip(inspect.signature(route.unpack_recorded).parameters, node.args, strict=False)
+    ) | dict(node.kwargs)
+    if call.pop("mask") is not None:
+        raise LeftAlone("nothing can follow a mask in the kernel")
+    group = call.pop("group_name"), call.pop("group_size")
+    become(node, call | {"ranks": None if group[0] is None else group})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from torchnorm import _graph_compat as compat
+from torchnorm._core import compat
 from torchnorm.compiler import nodes, rewrite
 
 # In force only during a call that traces.
@@ -133,6 +133,11 @@ class Traces:
         if self._hooked:
             return f"{self._hooked[0]} has a hook", None
 
+        for name, layer in inside:
+            if compat.is_compiled(layer):  # which a trace would undo
+                self._failures[mode] = f"{name} is already compiled"
+                return self._failures[mode], None
+
         attempt = _Attempt(self.latest, {id(m): name for name, m in inside})
         try:
             result = self._trace_and_run(attempt, module, args, kwargs)
@@ -160,8 +165,8 @@ class Traces:
         token = _attempt.set(attempt)
         try:
             with (
-                compat.dynamo_settings(**_DYNAMO_SETTINGS),
-                compat.shape_settings(backed_size_oblivious=varies),
+                compat.config_of("dynamo").patch(_DYNAMO_SETTINGS),
+                compat.config_of("shapes").patch(backed_size_oblivious=varies),
                 torch.compiler.config.patch(dynamic_sources=_ARGUMENTS if varies else ""),
             ):
                 compiled = torch.compile(self._function, backend=_backend, fullgraph=True)
