@@ -1,5 +1,6 @@
 """One thing to time, and the calls that do it in torchnorm and in torch."""
 
+import importlib
 import itertools
 import math
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from torchnorm import tuning
 Step = Callable[[], tuple[Tensor, ...]]
 Forward = Callable[[Tensor], Tensor]
 STRATEGIES = (*tuning.STRATEGIES, "any")
-KINKS = {"relu": (0,), "leaky_relu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
+KINKS = {"relu": (0,), "leaky_relu": (0,), "prelu": (0,), "relu6": (0, 6), "hardswish": (-3, 3)}
 # What each mode does: (batch statistics, backward).
 MODES = {
     "train": (True, True),
@@ -39,6 +40,9 @@ class Case:
     masked: bool = False
     foreign_grad: bool = False  # the gradient comes in the other layout
     functional: bool = False  # both sides call functions, not layers
+    instance: bool = False  # InstanceNorm, for which `groups` is the number of channels
+    frozen_layer: bool = False  # FrozenBatchNorm2d against torchvision's, in mode "frozen"
+    modulated: bool = False  # a scale and a shift for each sample and channel
 
     @property
     def nbytes(self) -> int:
@@ -50,18 +54,25 @@ class Case:
         return self.nbytes * (5 + 2 * self.residual if MODES[self.mode][1] else 2 + self.residual)
 
     @property
+    def layer(self) -> str:
+        if self.groups:
+            return "InstanceNorm" if self.instance else "GroupNorm"
+        return "FrozenBatchNorm" if self.frozen_layer else "BatchNorm"
+
+    @property
     def kind(self) -> str:
         extras = (
-            ["add"] * self.residual
+            ["scale", "shift"] * self.modulated
+            + ["add"] * self.residual
             + [self.activation] * bool(self.activation)
             + ["mask"] * self.masked
         )
-        name = " + ".join(["GroupNorm" if self.groups else "BatchNorm", *map(str, extras)])
+        name = " + ".join([self.layer, *map(str, extras)])
         notes = ["foreign gradient"] * self.foreign_grad + ["functional"] * self.functional
         return ", ".join([name, self.mode, *notes])
 
     def __str__(self) -> str:
-        groups = f" /{self.groups}" if self.groups else ""
+        groups = f" /{self.groups}" if self.layer == "GroupNorm" else ""
         return f"{'x'.join(map(str, self.shape))}{groups} {str(self.dtype)[6:]} {self.layout}"
 
 
@@ -82,7 +93,11 @@ class Workload:
             self._tensor(last != case.foreign_grad) if backward else x for x in self.inputs
         ]
         self.residual = self._tensor(last).requires_grad_(backward) if case.residual else None
-        self.mask = None
+        self.scale = self.shift = self.mask = None
+        if case.modulated:
+            size = (2, case.shape[0], case.shape[self.channel_dim])
+            drawn = (torch.rand(size, device=device) + 0.5).to(case.dtype)
+            self.scale, self.shift = (t.clone().requires_grad_(backward) for t in drawn)
         if case.masked:  # sequences of half to full length
             positions = self.inputs[0].select(self.channel_dim, 0).shape
             lengths = torch.randint(positions[-1] // 2, positions[-1] + 1, (*positions[:-1], 1))
@@ -103,7 +118,14 @@ class Workload:
 
     def _layer(self, package: Any, dtype: torch.dtype | None = None) -> nn.Module:
         case, channels = self.case, self.case.shape[self.channel_dim]
+        if case.frozen_layer:
+            # torchvision's layer gives the dtype of its buffers, so they get the input's.
+            source = importlib.import_module("torchvision.ops") if package is nn else package
+            return source.FrozenBatchNorm2d(channels).to(self.device, dtype or case.dtype)
         dtype = dtype or torch.promote_types(case.dtype, torch.float32)
+        if case.instance:
+            kind = getattr(package, f"InstanceNorm{len(case.shape) - 2}d")
+            return kind(channels, affine=True, device=self.device, dtype=dtype)
         if case.groups:
             # torch's CUDA GroupNorm does not mix dtypes.
             dtype = dtype if self.device.type == "cpu" or dtype == torch.float64 else case.dtype
@@ -112,26 +134,35 @@ class Workload:
         layer = getattr(package, f"BatchNorm{rank}d")(channels, device=self.device, dtype=dtype)
         return layer.train(MODES[case.mode][0]).requires_grad_(case.mode != "frozen")
 
+    def _prelu(self, dtype: torch.dtype) -> nn.PReLU | None:
+        if self.case.activation != "prelu":
+            return None
+        return nn.PReLU(self.case.shape[self.channel_dim], device=self.device, dtype=dtype)
+
     def _interface(self, layer: Any, functions: Any) -> Callable[..., Tensor]:
         if not self.case.functional:
             return layer
         affine = {"weight": layer.weight, "bias": layer.bias}
+        if self.case.instance:
+            return partial(functions.instance_norm, **affine)
         if self.case.groups:
             return partial(functions.group_norm, num_groups=self.case.groups, **affine)
         running = {"running_mean": layer.running_mean, "running_var": layer.running_var}
         return partial(functions.batch_norm, **running, **affine, training=layer.training)
 
     def ours(self, wrap: Callable[[Forward], Forward] = lambda f: f) -> Step:
-        layer = self._layer(torchnorm)
+        layer, prelu = self._layer(torchnorm), self._prelu(self.case.dtype)
         norm = self._interface(layer, torchnorm.functional)
         keywords = {
-            "activation": self.case.activation,
+            "activation": prelu or self.case.activation,
+            "scale": self.scale,
+            "shift": self.shift,
             "residual": self.residual,
             "mask": self.mask,
             "channel_dim": None if self.channel_dim == 1 else self.channel_dim,
         }
         given = {name: value for name, value in keywords.items() if value is not None}
-        return self._step(layer, wrap(lambda x: norm(x, **given)))
+        return self._step([layer, prelu], wrap(lambda x: norm(x, **given)))
 
     def torchs(self, wrap: Callable[[Forward], Forward] = lambda f: f, exact: bool = False) -> Step:
         """As a careful user writes it, in place where allowed. `exact` computes in float64."""
@@ -142,8 +173,10 @@ class Workload:
             self.mask,
             self.channel_dim,
         )
-        norm, activation = self._interface(layer, F), getattr(F, name) if name else None
+        prelu = self._prelu(torch.float64 if exact else self.case.dtype)
+        norm, activation = self._interface(layer, F), prelu or (getattr(F, name) if name else None)
         options = {"inplace": True} if name in ("relu", "leaky_relu") else {}
+        scale, shift = self.scale, self.shift
 
         def forward(x: Tensor) -> Tensor:
             x = x.double() if exact else x
@@ -152,6 +185,9 @@ class Workload:
                 z = torch.zeros_like(rows).index_put_((mask,), norm(rows[mask])).movedim(-1, axis)
             else:
                 z = norm(x) if axis == 1 else norm(x.movedim(-1, 1)).movedim(1, -1)
+            if scale is not None and shift is not None:
+                planes = (..., *[None] * (z.dim() - 2))
+                z = (z * scale[planes]).add_(shift[planes])
             if residual is not None:
                 z += residual
             if exact and name and x.requires_grad:
@@ -160,13 +196,13 @@ class Workload:
                     self.grads[0].masked_fill_((z.detach() - kink).abs_() < 1e-5, 0)
             return activation(z, **options) if activation else z
 
-        return self._step(layer, wrap(forward))
+        return self._step([layer, prelu], wrap(forward))
 
-    def _step(self, layer: nn.Module, forward: Forward) -> Step:
+    def _step(self, modules: list[nn.Module | None], forward: Forward) -> Step:
         """Returns the output, then the gradients."""
-        others = [
-            t for t in (self.residual, *layer.parameters()) if t is not None and t.requires_grad
-        ]
+        parameters = [p for module in modules if module for p in module.parameters()]
+        tensors = (self.residual, self.scale, self.shift, *parameters)
+        others = [t for t in tensors if t is not None and t.requires_grad]
         turns = itertools.cycle(zip(self.inputs, self.grads, strict=True))
 
         def with_backward() -> tuple[Tensor, ...]:

@@ -6,7 +6,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-FAMILIES = ("BatchNorm", "BatchNorm, fused", "GroupNorm", "GroupNorm, fused")
+
+def family_of(kind: str) -> str:
+    """The layer, and whether anything is fused into it."""
+    layer, *fused = kind.partition(",")[0].split(" + ")
+    return f"{layer}, fused" if fused else layer
 
 
 def main() -> None:
@@ -19,12 +23,8 @@ def main() -> None:
 
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = figure.subplots()
-    for family in FAMILIES:
-        members = [
-            row
-            for row in rows
-            if row["kind"].startswith(family[:9]) and ("+" in row["kind"]) == ("fused" in family)
-        ]
+    for family in sorted({family_of(row["kind"]) for row in rows}):
+        members = [row for row in rows if family_of(row["kind"]) == family]
         speed_ups = [row["seconds"]["torch"] / row["seconds"]["ours"] for row in members]
         axes.scatter([row["bytes"] for row in members], speed_ups, 12, alpha=0.7, label=family)
     axes.axhline(1, color="black", linewidth=0.8)

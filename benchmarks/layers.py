@@ -128,6 +128,13 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--dtypes", nargs="+", choices=["float32", "bfloat16", "float16", "float64"])
     add("--batch", nargs="+", type=int, help="of the ResNet shapes; 32 on a CPU, 128 on a GPU")
     add("--seed", type=int, default=2027, help="of the fresh shapes")
+    add(
+        "--fresh",
+        type=int,
+        default=0,
+        metavar="N",
+        help="time group, modulated, instance, frozen and prelu on N random shapes",
+    )
     add("--threads", type=int, default=torch.get_num_threads())
     add("--seconds", type=float, default=0.15, help="to spend timing a case, at least")
     add("--warm", action="store_true", help="reuse memory for tensors of any size")
@@ -153,7 +160,9 @@ def main(argv: list[str] | None = None) -> None:
         getattr(torch, name)
         for name in arguments.dtypes or ["float32", "bfloat16", "float16"][: 2 + gpu]
     ]
-    choices = Choices(dtypes, arguments.batch or [128 if gpu else 32], arguments.seed)
+    choices = Choices(
+        dtypes, arguments.batch or [128 if gpu else 32], arguments.seed, arguments.fresh
+    )
     cases = [
         case
         for suite in arguments.suite
