@@ -1,5 +1,7 @@
 """The textbook formulas in float64, and the comparison that most tests make with them."""
 
+from functools import partial
+
 import torch
 from torch import nn
 from torch.linalg import vector_norm
@@ -16,6 +18,8 @@ ACTIVATIONS = {
     "gelu_tanh": nn.GELU("tanh"),
     "hardswish": nn.Hardswish(),
     "sigmoid": nn.Sigmoid(),
+    "mish": nn.Mish(),
+    "elu": nn.ELU(1.5),
 }
 KINKS = (-3, 0, 3, 6)
 
@@ -89,20 +93,42 @@ def check(
     bias=True,
     parameter_dtype=None,
     eps=1e-5,
+    slopes=None,
+    modulated=False,
+    frozen=(),
+    passes=None,
 ):
-    """Runs the layer forward and backward on `x`, and holds all its results to float64."""
+    """Runs the layer forward and backward on `x`, and holds all its results to float64.
+
+    Args:
+        activation: a key of ACTIVATIONS, or "prelu", which has `slopes` slopes or one a channel.
+        modulated: whether each sample has a scale and a shift.
+        frozen: the names of the tensors that need no gradient.
+        passes: stands in for the layer. From the tensors by name, the running statistics and the
+            output's gradient, it gives the output and the gradients.
+    """
     channels = x.shape[channel_dim]
     like = {"dtype": parameter_dtype or x.dtype, "device": x.device}
     weight = (torch.randn(channels) + 1).to(**like) if weight else None
     bias = torch.randn(channels).to(**like) if bias else None
     mean, var = torch.randn(channels).to(**like), (torch.rand(channels) + 0.5).to(**like)
     ours = {"input": x, "weight": weight, "bias": bias, "residual": residual}
-    ours = {name: t.detach().requires_grad_() for name, t in ours.items() if t is not None}
-    exact = {name: t.detach().cpu().double().requires_grad_() for name, t in ours.items()}
+    if activation == "prelu":
+        ours["slopes"] = (torch.rand(slopes or channels) * 2 - 1).to(**like)
+    if modulated:
+        ours["scale"], ours["shift"] = torch.randn(2, len(x), channels).to(**like)
+    ours = {name: t.detach() for name, t in ours.items() if t is not None}
+    exact = {name: t.cpu().double().clone().requires_grad_() for name, t in ours.items()}
+    learnt = [name for name in ours if name not in frozen]
+    for name in learnt:
+        ours[name].requires_grad_()
 
     # The reference, with channels on axis 1.
     def vector(t):
         return t.cpu().double().reshape(-1, *[1] * (x.dim() - 2))
+
+    def matrix(t):
+        return t.cpu().double().reshape(*t.shape, *[1] * (x.dim() - 2))
 
     cpu_mask = None if mask is None else mask.cpu()
 
@@ -115,8 +141,14 @@ def check(
     z = standardised = (values - centre) / (spread + eps).sqrt()
     z = z if weight is None else z * vector(exact["weight"])
     z = z if bias is None else z + vector(exact["bias"])
+    unmodulated = z.detach()
+    z = z * matrix(exact["scale"]) + matrix(exact["shift"]) if modulated else z
     z = z if residual is None else z + hidden(exact["residual"].movedim(channel_dim, 1))
-    expected = hidden(ACTIVATIONS[activation](z) if activation else z).movedim(1, channel_dim)
+    curve = exact_curve = ACTIVATIONS.get(activation)
+    if activation == "prelu":
+        curve, exact_curve = nn.PReLU(), partial(torch.prelu, weight=exact["slopes"])
+        curve.weight = ours["slopes"] = nn.Parameter(ours["slopes"], "slopes" in learnt)
+    expected = hidden(exact_curve(z) if activation else z).movedim(1, channel_dim)
     expected_mean, expected_var = vector(mean).flatten().clone(), vector(var).flatten().clone()
     if training and not groups and count.flatten()[0] >= 2:
         expected_mean = 0.25 * expected_mean + 0.75 * batch_mean.detach().flatten()
@@ -131,48 +163,60 @@ def check(
         grad = grad.clone().masked_fill_(near.bool().to(x.device), 0)
     if mask is not None:
         grad = grad.clone().masked_fill_(~mask.unsqueeze(channel_dim), float("nan"))
-    expected_gradients = torch.autograd.grad(expected, list(exact.values()), grad.cpu().double())
+    wanted = torch.autograd.grad(expected, [exact[name] for name in learnt], grad.cpu().double())
 
     keywords = {
-        "activation": ACTIVATIONS.get(activation),
+        "activation": curve,
         "residual": ours.get("residual"),
         "mask": mask,
         "channel_dim": channel_dim,
     }
     affine = (ours.get("weight"), ours.get("bias"))
-    if groups:
+    if modulated:
+        keywords |= {"scale": ours["scale"], "shift": ours["shift"]}
+    if passes:
+        y, gradients = passes(ours, mean, var, grad)
+    elif groups:
         y = torchnorm.functional.group_norm(ours["input"], groups, *affine, eps, **keywords)
     else:
         y = torchnorm.functional.batch_norm(
             ours["input"], mean, var, *affine, training, 0.75, eps, **keywords
         )
+    if not passes:
+        gradients = torch.autograd.grad(y, [ours[name] for name in learnt], grad)
     assert y.dtype == x.dtype
     assert_output(y, expected.detach())
     mean_terms = 1 + expected_var.sqrt()  # the old mean is about 1
     assert_gradient(mean, expected_mean, "running_mean", mean_terms)
     assert_gradient(var, expected_var, "running_var", 0.0)
 
-    # The size of each gradient's terms, by channel. A sum's is the root of its terms' squares.
+    # The size of each gradient's terms. A sum's is the root of its terms' squares.
     positions = [0, *range(2, x.dim())]
     outer = hidden(grad.cpu().double().movedim(channel_dim, 1)).abs()
+    inner = outer * matrix(ours["scale"].detach()).abs() if modulated else outer
     unit = (spread.detach() + eps).rsqrt() * (count > 1 if training else 1)
     unit = unit if weight is None else unit * vector(weight).abs()
-    through_input = (outer * unit).amax(positions, keepdim=True)
+    through_input = (inner * unit).amax(positions, keepdim=True)
     if groups:  # the channels of a group share their terms
         shared = through_input.reshape(groups, -1).amax(1).repeat_interleave(channels // groups)
         through_input = shared.reshape(through_input.shape)
+
+    def summed(terms, factor):
+        return vector_norm(terms * factor.detach().abs().clamp(min=1), dim=positions)
+
     scales = {
         "input": through_input.movedim(1, channel_dim),
         "residual": outer.amax(positions, keepdim=True).movedim(1, channel_dim),
-        "weight": vector_norm(outer * standardised.detach().abs().clamp(min=1), dim=positions),
-        "bias": vector_norm(outer, dim=positions),
+        "weight": summed(inner, standardised),
+        "bias": vector_norm(inner, dim=positions),
+        "slopes": vector_norm(summed(outer, z)) if slopes == 1 else summed(outer, z),
+        "scale": summed(outer, unmodulated),
+        "shift": vector_norm(outer, dim=positions),
     }
-    gradients = torch.autograd.grad(y, list(ours.values()), grad)
-    for (name, tensor), actual, wanted in zip(
-        ours.items(), gradients, expected_gradients, strict=True
-    ):
-        assert actual.dtype == tensor.dtype
-        assert_gradient(actual, wanted, f"gradient of {name}", scales[name], channel_dim)
+    for name, actual, right in zip(learnt, gradients, wanted, strict=True):
+        assert actual.dtype == ours[name].dtype
+        axis = channel_dim if name in ("input", "residual") else 1
+        assert_gradient(actual, right, f"gradient of {name}", scales[name], axis)
     return y.detach()
 
 
