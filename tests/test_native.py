@@ -206,7 +206,7 @@ def test_extremes(device, dtype, set_threads):
 @pytest.mark.parametrize("threads", [1, 5])
 def test_covariance(device, dtype, threads, set_threads):
     set_threads(threads)
-    for shape in [(1, 1), (2, 3), (70_001, 3), (129, 25), (3001, 64), (700, 193), (260, 401)]:
+    for shape in [(1, 1), (2, 3), (70_001, 3), (129, 25), (3001, 64), (700, 193), (260, 801)]:
         rows = torch.randn(shape, dtype=dtype) + 100
         centre, gain = torch.rand(2, shape[1], dtype=torch.float64) + torch.tensor([[99.5], [1]])
         values = (rows.double() - centre) * gain
@@ -219,7 +219,7 @@ def test_covariance(device, dtype, threads, set_threads):
 
 def test_covariance_checks_its_arguments():
     rows, (centre, gain) = torch.randn(9, 4), torch.rand(2, 4, dtype=torch.float64)
-    for bad in (rows.half(), rows[:0], rows[:, :3].contiguous(), rows.T.contiguous().T):
+    for bad in (rows.half(), rows[:0], rows[:, :3].contiguous()):
         with pytest.raises(_C.Refusal):
             _C.covariance(bad, centre, gain)
     with pytest.raises(_C.Refusal, match="gain has the wrong dtype"):

@@ -1,4 +1,4 @@
-// The kernels that only the CPU has: two for the scalers, and a change of memory order.
+// The kernels that only the CPU has: three for the scalers, and a change of memory order.
 #pragma once
 
 #include "bindings/arguments.h"
@@ -30,21 +30,30 @@ inline py::object extremes(py::object tensor, int64_t channel_dim) {
   return ranges.object();
 }
 
+inline Rows as_rows(const Borrowed& table) {
+  table.check(table && table.rank() == 2, Reason::kShape);
+  table.check(element_bytes(table.dtype()) >= 4, Reason::kDtype);
+  const Sizes sizes = table.sizes(), strides = table.strides();
+  return {table.data(), table.dtype(), sizes[0], sizes[1], strides[0], strides[1]};
+}
+
+// The elements of a contiguous float64 tensor on the CPU, of which there must be `count`.
+inline const double* as_doubles(const Borrowed& tensor, int64_t count) {
+  tensor.check(tensor && tensor.dtype() == DType::kFloat64, Reason::kDtype);
+  tensor.check(!tensor.is_cuda(), Reason::kDevice);
+  tensor.check(tensor.numel() == count, Reason::kShape);
+  tensor.check(is_dense(tensor.sizes(), tensor.strides(), contiguous_axis), Reason::kLayout);
+  return static_cast<const double*>(tensor.data());
+}
+
 // The mean and the biased covariance of (rows - centre) * gain, in float64.
 inline py::tuple covariance(py::object table, py::object centre, py::object gain) {
-  const Borrowed rows(table, "rows");
-  const Arguments arguments(rows, 1, std::nullopt);
-  const auto kernel = on_the_cpu(backend_for(false).covariance, rows);
-  rows.check(rows.rank() == 2, Reason::kShape);
-  rows.check(element_bytes(rows.dtype()) >= 4, Reason::kDtype);
-  const int64_t columns = arguments.shape().channels;
-  const auto vector = [&](const Borrowed& tensor) {
-    tensor.check(tensor && tensor.dtype() == DType::kFloat64, Reason::kDtype);
-    return arguments.doubles<const double>(tensor, columns);
-  };
-  const Standardised values{
-      rows.data(),           rows.dtype(), rows.sizes()[0], columns, vector({centre, "centre"}),
-      vector({gain, "gain"})};
+  const Borrowed input(table, "rows");
+  const Rows rows = as_rows(input);
+  const auto kernel = on_the_cpu(backend_for(false).covariance, input);
+  const int64_t columns = rows.columns;
+  const Standardised values{rows, as_doubles({centre, "centre"}, columns),
+                            as_doubles({gain, "gain"}, columns)};
   const Borrowed mean(new_empty(table, Torch::get().float64, columns));
   const Borrowed matrix(new_empty(table, Torch::get().float64, columns, columns));
   {
@@ -53,6 +62,29 @@ inline py::tuple covariance(py::object table, py::object centre, py::object gain
            make_host(0));
   }
   return py::make_tuple(mean.object(), matrix.object());
+}
+
+// (rows - centre) @ matrix.T + shift, in the dtype of the rows.
+inline py::object project(py::object table, py::object centre, py::object matrix, py::object shift,
+                          int64_t float32_run) {
+  const Borrowed input(table, "rows"), weights(matrix, "matrix");
+  const Rows rows = as_rows(input);
+  const auto kernel = on_the_cpu(backend_for(false).project, input);
+  weights.check(weights && weights.rank() == 2 && weights.numel() > 0, Reason::kShape);
+  const int64_t outputs = weights.sizes()[0];
+  const Borrowed output(new_empty(table, table.attr("dtype"), rows.rows, outputs));
+  const Projection job{rows,
+                       as_doubles({centre, "centre"}, rows.columns),
+                       as_doubles(weights, outputs * rows.columns),
+                       as_doubles({shift, "shift"}, outputs),
+                       output.data(),
+                       outputs,
+                       larger(float32_run, 0)};
+  {
+    const py::gil_scoped_release unlocked;
+    kernel(job, make_host(0));
+  }
+  return output.object();
 }
 
 // Copies between the two memory orders. False if there is no kernel for these tensors.

@@ -69,6 +69,7 @@ PYBIND11_MODULE(_C, m) {
   m.def("backward", &backward);
   m.def("extremes", &extremes);
   m.def("covariance", &covariance);
+  m.def("project", &project);
   m.def("transpose_into", &transpose_into);
   m.def("serves_scalers", [] { return backend_for(false).extremes != nullptr; });
   m.def("ask_for_huge_pages", &cpu::ask_for_huge_pages, "address"_a, "bytes"_a);

@@ -50,12 +50,26 @@ struct Matrices {
   int64_t count, rows, columns;
 };
 
-// A row-major table of float32 or float64, to be read as (x - centre) * gain by column.
-struct Standardised {
+// A table of float32 or float64, with any strides.
+struct Rows {
   const void* data;
   DType dtype;
-  int64_t rows, columns;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+// To be read as (x - centre) * gain by column.
+struct Standardised : Rows {
   const double *centre, *gain;
+};
+
+// output = (x - centre) * transpose(matrix) + shift. The output is row-major, of the table's dtype.
+struct Projection : Rows {
+  const double *centre, *matrix, *shift;
+  void* output;
+  int64_t outputs;
+  // float32 products are added up in runs of this many, which bounds their error. With 0 the
+  // arithmetic is float64.
+  int64_t float32_run;
 };
 
 struct Backend {
@@ -72,6 +86,7 @@ struct Backend {
   std::string (*probe)(int device) = nullptr;
   // Gates take a bit for each element. Otherwise they take a byte for every 16 of the input.
   bool packs_gates = false;
+  void (*project)(const Projection&, const Host&) = nullptr;  // only on the CPU
 };
 
 }  // namespace torchnorm

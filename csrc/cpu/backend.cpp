@@ -6,6 +6,7 @@
 #include "cpu/kept.h"
 #include "cpu/kernels.h"
 #include "cpu/pages.h"
+#include "cpu/projection.h"
 #include "cpu/transpose.h"
 
 namespace torchnorm::cpu {
@@ -208,8 +209,8 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           .workers = plan.threads};
 }
 
-constexpr Backend kBackend{forward,    backward,  report_plan, extremes,
-                           covariance, transpose, nullptr,     true};
+constexpr Backend kBackend{forward,   backward, report_plan, extremes, covariance,
+                           transpose, nullptr,  true,        project};
 
 }  // namespace
 }  // namespace torchnorm::cpu

@@ -4,16 +4,20 @@
 // Here a few rows at a time are widened and centred in the cache, and one triangle is computed.
 #pragma once
 
-#include <atomic>
 #include <optional>
 #include <vector>
 
 #include "common/backend.h"
+#include "cpu/products.h"
 #include "cpu/walker.h"
 
 namespace torchnorm::cpu {
 
-// Up to kProductRows rows of some columns, standardised.
+// The sums that stay in registers are those of one vector's columns with a strip of so many
+// vectors.
+inline constexpr int kStripVectors = 3;
+
+// Up to kProductRows rows of some columns, standardised, as [strip][row][vector].
 class Panel {
   static constexpr int kWidth = kLanes<double>;
 
@@ -23,63 +27,62 @@ class Panel {
         first_(first),
         columns_(columns),
         vectors_(ceil_div(columns, kWidth)),
-        pitch_(vectors_ | 1),  // odd, to spread over cache sets
         centre_(vectors_),
         gain_(vectors_),
         sums_(vectors_),
-        values_(scratch_.reserve(pitch_ * kProductRows)) {
+        values_(scratch_.reserve(round_up(vectors_, kStripVectors) * kProductRows)) {
     memcpy(centre_.data(), table.centre + first, columns * sizeof(double));
     memcpy(gain_.data(), table.gain + first, columns * sizeof(double));
   }
 
   int64_t columns() const { return columns_; }
   int64_t vectors() const { return vectors_; }
-  int64_t pitch() const { return pitch_; }
-  const Doubles* values() const { return values_; }
+  // The v-th vector of the first row. That of the next row is kStripVectors further on.
+  Doubles* vector(int64_t v) const {
+    return values_ + v / kStripVectors * kStripVectors * kProductRows + v % kStripVectors;
+  }
   // Of all the rows loaded so far.
   const double* sums() const { return reinterpret_cast<const double*>(sums_.data()); }
 
   void load(int64_t row, int64_t rows) {
     table_.dtype == DType::kFloat64 ? load_as<double>(row, rows) : load_as<float>(row, rows);
+    ahead_ = row + rows;
+  }
+
+  // Asks for the next few rows. Spread among the products, this hides the wait for memory.
+  void prefetch(int64_t rows) {
+    prefetch_rows(table_, ahead_, ahead_ + rows, first_, columns_);
+    ahead_ += rows;
   }
 
  private:
   template <class T>
   [[gnu::flatten]] void load_as(int64_t row, int64_t rows) {
-    using Narrow = typename VectorOf<T, kWidth>::type;
-    const T* data = static_cast<const T*>(table_.data);
-    const int64_t stride = table_.columns, elements = table_.rows * stride, pitch = pitch_;
     for (int64_t v = 0; v < vectors_; ++v) {
       const Doubles centre = centre_[v], gain = gain_[v];
-      Doubles sum{}, *to = values_ + v;
-      int64_t offset = row * stride + first_ + v * kWidth;
-      for (int64_t i = 0; i < rows; ++i, offset += stride) {
-        __builtin_prefetch(data + smaller(offset + kProductRows * stride, elements - 1), 0, 2);
-        // Lanes past the panel's last column hold other values, whose products are never used.
-        const Narrow x = offset + kWidth <= elements
-                             ? load_whole<Narrow>(data + offset)
-                             : load_first<Narrow>(data + offset, elements - offset, false);
-        const Doubles u = (__builtin_convertvector(x, Doubles) - centre) * gain;
-        to[i * pitch] = u;
+      Doubles sum{}, *to = vector(v);
+      // The products of lanes past the panel's last column are never used.
+      read_down<T, double>(table_, row, rows, first_ + v * kWidth, [&](int64_t i, Doubles x) {
+        const Doubles u = (x - centre) * gain;
+        to[i * kStripVectors] = u;
         sum += u;
-      }
+      });
       sums_[v] += sum;
     }
   }
 
   const Standardised& table_;
-  const int64_t first_, columns_, vectors_, pitch_;
+  const int64_t first_, columns_, vectors_;
   std::vector<Doubles> centre_, gain_, sums_;
   Scratch<Doubles> scratch_;
   Doubles* const values_;
+  int64_t ahead_ = 0;  // the first row that has not been asked for
 };
 
 // The products of one panel's columns with another's, summed over rows. For a panel with itself,
 // only the lower triangle.
 class Products {
   static constexpr int kWidth = kLanes<double>;
-  // The sums that stay in registers: kWidth rows of so many vectors.
-  static constexpr int kVectors = 3;
 
  public:
   Products() = default;
@@ -88,14 +91,22 @@ class Products {
 
   double at(int64_t i, int64_t j) const { return sums_[i * pitch_ + j / kWidth][j % kWidth]; }
 
-  void add(const Panel& down, const Panel& across, int64_t rows) {
+  void add(Panel& down, Panel& across, int64_t rows) {
     const bool triangle = &down == &across;
-    for (int64_t j = 0; j < across.vectors(); j += kVectors) {
+    const int64_t blocks = ceil_div(across.vectors(), kStripVectors) * down.vectors();
+    const int64_t ahead = ceil_div(rows, triangle ? ceil_div(blocks, 2) : blocks);
+    int64_t asked = 0;
+    for (int64_t j = 0; j < across.vectors(); j += kStripVectors) {
       for (int64_t i = triangle ? j : 0; i < down.vectors(); ++i) {
         const int64_t wanted = (triangle ? i + 1 : across.vectors()) - j;
         const auto kernel = wanted == 1   ? &Products::add_block<1>
                             : wanted == 2 ? &Products::add_block<2>
-                                          : &Products::add_block<kVectors>;
+                                          : &Products::add_block<kStripVectors>;
+        if (asked < rows) {
+          down.prefetch(ahead);
+          if (!triangle) across.prefetch(ahead);
+          asked += ahead;
+        }
         (this->*kernel)(down, i, across, j, rows);
       }
     }
@@ -106,16 +117,20 @@ class Products {
   template <int kCount>
   [[gnu::flatten, gnu::noinline]] void add_block(const Panel& down, int64_t i, const Panel& across,
                                                  int64_t j, int64_t rows) {
-    const double* left = reinterpret_cast<const double*>(down.values() + i);
-    const Doubles* right = across.values() + j;
+    const double* left = reinterpret_cast<const double*>(down.vector(i));
+    const Doubles* right = across.vector(j);
+    Doubles* sums = &sums_[i * kWidth * pitch_ + j];
+    const int64_t pitch = pitch_;
+#pragma GCC unroll 24
+    for (int k = 0; k < kWidth * kCount; ++k)
+      __builtin_prefetch(sums + k / kCount * pitch + k % kCount);
     Doubles block[kWidth * kCount] = {};
-    for (; rows > 0; --rows, left += down.pitch() * kWidth, right += across.pitch()) {
+#pragma GCC unroll 2
+    for (; rows > 0; --rows, left += kStripVectors * kWidth, right += kStripVectors) {
 #pragma GCC unroll 24
       for (int k = 0; k < kWidth * kCount; ++k)
         block[k] = mad_quickly(splat<Doubles>(left[k / kCount]), right[k % kCount], block[k]);
     }
-    Doubles* sums = &sums_[i * kWidth * pitch_ + j];
-    const int64_t pitch = pitch_;
 #pragma GCC unroll 24
     for (int k = 0; k < kWidth * kCount; ++k) sums[k / kCount * pitch + k % kCount] += block[k];
   }
@@ -132,9 +147,7 @@ class Covariance {
       : table_(table),
         host_(host),
         panels_(ceil_div(table.columns, kProductColumns)),
-        threads_(std::clamp<int64_t>(
-            table.rows * table.columns * (table.columns + 32) / kProductsPerThread, 1,
-            host.threads)) {
+        threads_(threads_for_products(table.rows, table.columns, table.columns, host)) {
     for (int64_t down = 0; down < panels_; ++down) {
       for (int64_t across = 0; across <= down; ++across) squares_.push_back({down, across});
     }
@@ -145,28 +158,21 @@ class Covariance {
   }
 
   void run(double* mean, double* covariance) {
-    share_out(std::ssize(products_), [&](int64_t task) { sum_part(task); });
+    // Which thread takes a task has no effect on the result.
+    share_out(host_, threads_, std::ssize(products_), [&](int64_t task) { sum_part(task); });
     for (int64_t i = 0; i < table_.columns; ++i) {
       double sum = 0;
       for (int64_t part = 0; part < parts_; ++part) sum += sums_[part * table_.columns + i];
       mean[i] = sum / table_.rows;
     }
-    share_out(std::ssize(squares_), [&](int64_t square) { conclude(square, mean, covariance); });
+    share_out(host_, threads_, std::ssize(squares_),
+              [&](int64_t square) { conclude(square, mean, covariance); });
   }
 
  private:
   struct Square {
     int64_t down, across;
   };
-
-  // Tasks differ in length. Which thread takes one has no effect on the result.
-  template <class F>
-  void share_out(int64_t tasks, F&& f) const {
-    std::atomic<int64_t> next = 0;
-    host_.parallel(smaller(threads_, tasks), [&](int64_t) {
-      for (int64_t task; (task = next++) < tasks;) f(task);
-    });
-  }
 
   int64_t columns_of(int64_t panel) const {
     return smaller(kProductColumns, table_.columns - panel * kProductColumns);
@@ -177,7 +183,7 @@ class Covariance {
     const int64_t part = task % parts_, end = table_.rows * (part + 1) / parts_;
     Panel down(table_, i * kProductColumns, columns_of(i));
     std::optional<Panel> other;
-    const Panel& across = i == j ? down : other.emplace(table_, j * kProductColumns, columns_of(j));
+    Panel& across = i == j ? down : other.emplace(table_, j * kProductColumns, columns_of(j));
     Products& products = products_[task] = Products(down, across);
     for (int64_t row = table_.rows * part / parts_; row < end; row += kProductRows) {
       const int64_t rows = smaller(kProductRows, end - row);

@@ -58,11 +58,21 @@ inline constexpr int64_t kStreamingBytes = 12 << 20;
 // Of the tiles that threads share out. 64 is 15% slower, and 1024 no faster.
 inline constexpr int64_t kTransposedSide = 256;
 
-// A panel of covariance.h: three vectors of each of its rows stay in L1, and two panels and their
-// products in L2. A thread is worth starting for so many products, a value read counting as 32.
-inline constexpr int64_t kProductRows = 128;
-inline constexpr int64_t kProductColumns = 192;
+// A panel of covariance.h: two strips stay in L1. On Zen 3, half as many columns are 10% slower,
+// since each is read more often, and 576 are 3% faster for twice the memory.
+inline constexpr int64_t kProductRows = 96;
+inline constexpr int64_t kProductColumns = 384;
+// A thread is worth starting for so many products. Reading a value counts as several.
 inline constexpr int64_t kProductsPerThread = 1 << 20;
+inline constexpr int64_t kProductsPerRead = 32;
+
+// The rows that projection.h centres at once: they stay in L2 while the whole matrix passes by.
+inline constexpr int64_t kProjectedBytes = 128 << 10;
+inline constexpr int64_t kMinProjectedRows = 24;
+inline constexpr int64_t kMaxProjectedRows = 192;
+inline constexpr int64_t kRowsReadTogether = 12;
+// Enough tasks to even out threads of different speeds.
+inline constexpr int64_t kProjectionsPerThread = 8;
 
 // Outputs from this size on hold at least one whole huge page.
 inline constexpr int64_t kHugePageBytes = 4 << 20;
