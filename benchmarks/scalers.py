@@ -4,12 +4,15 @@ Run as `python -m benchmarks.scalers`.
 """
 
 import argparse
+import statistics
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas
 import sklearn
 import torch
 from sklearn import decomposition, preprocessing
@@ -22,6 +25,11 @@ SHAPES = [
     *((10**power, 64) for power in range(3, 7)),
     *((10**power, 512) for power in range(3, 6)),
 ]
+# Whitening's time depends on how the features fill the vectors and the caches.
+WHITENING_SHAPES = [
+    (10_000, 3), (10_000, 8), (1_000_000, 8), (200_000, 30), (10_000, 64), (123_457, 77),
+    (15_000, 145), (30_000, 300), (50_000, 512), (10_000, 999),
+]  # fmt: skip
 KINDS = (StandardScaler, MinMaxScaler, Whitening)
 RIVALS = {
     "standard": (StandardScaler, preprocessing.StandardScaler),
@@ -33,18 +41,26 @@ SOLVERS = ("covariance_eigh", "full")
 WHITE = 1e-3
 
 
-def make_data(rows: int, features: int, dtype: str, offset: float) -> np.ndarray:
-    """Mildly correlated features with deviations near 1 and a mean of `offset`."""
+def make_data(rows: int, features: int, dtype: str, offset: float, shared: float) -> np.ndarray:
+    """Mildly correlated features with deviations near 1 and a mean of `offset`, to which a
+    factor with a deviation of `shared` is added."""
     torch.manual_seed(0)
     x = torch.randn(rows, features, dtype=getattr(torch, dtype))
-    x += 0.3 * x.roll(1, 1)
+    x += 0.3 * x.roll(1, 1) + shared * torch.randn(rows, 1)
     return x.add_(offset).numpy().copy()
 
 
-def seconds(run: Callable[[], object], rounds: int) -> float:
-    """Alone, after a pause: each library's idle threads spin, and would slow the other's."""
-    time.sleep(0.15)
-    return timing.race({"only": run}, seconds=0.15, rounds=rounds)["only"]
+def take_turns(runs: list[Callable[[], object]], rounds: int) -> list[float]:
+    """The median seconds of each. A turn starts with a pause, since each library's idle threads
+    spin for a while, and would slow the other's."""
+
+    def turn(run: Callable[[], object]) -> float:
+        time.sleep(0.12)
+        return statistics.median(timeit.repeat(run, number=1, repeat=repeats))
+
+    repeats = 1 + int(0.03 / timeit.timeit(runs[0], number=1))
+    turns = [[turn(run) for run in runs] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def whiteness_error(output: Any) -> float:
@@ -70,7 +86,7 @@ def compare_whitening(x: np.ndarray, rounds: int) -> list[str]:
         if (their_error := whiteness_error(theirs())) <= WHITE:
             break
     errors = [f"{error:.0e}" for error in (whiteness_error(ours()), their_error)]
-    return [*milliseconds(seconds(ours, rounds), seconds(theirs, rounds)), solver, *errors]
+    return [*milliseconds(*take_turns([ours, theirs], rounds)), solver, *errors]
 
 
 def stream(rows: int, features: int = 16, batch: int = 10_000) -> Iterator[torch.Tensor]:
@@ -100,12 +116,20 @@ def print_compiled() -> None:
     timing.print_table(["shape", *(kind.__name__ for kind in KINDS)], table)
 
 
+def parse_shape(text: str) -> tuple[int, int]:
+    rows, features = map(int, text.split("x"))
+    return rows, features
+
+
 def main() -> None:
     jobs = [*RIVALS, "whitening", "memory", "compiled"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float32")
     parser.add_argument("--offset", type=float, default=0.0, help="the mean of every feature")
+    parser.add_argument("--shared", type=float, default=0.0, help="correlates all the features")
+    parser.add_argument("--frame", action="store_true", help="as a pandas frame, not an array")
+    parser.add_argument("--shapes", nargs="+", type=parse_shape, metavar="ROWSxFEATURES")
     parser.add_argument("--max-rows", type=int, default=10**7)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--warm", action="store_true", help="reuse memory, without page faults")
@@ -125,12 +149,15 @@ def main() -> None:
         if job == "whitening":
             header += ["solver", "our error", "its error"]
             compare = compare_whitening
-        print(f"\n{job}: fit_transform of a {arguments.dtype} array, mean {arguments.offset:g}\n")
+        print(f"\n{job}: fit_transform of {arguments.dtype}, mean {arguments.offset:g}\n")
         table = []
-        for rows, features in SHAPES:
+        for rows, features in arguments.shapes or (
+            WHITENING_SHAPES if job == "whitening" else SHAPES
+        ):
             if rows <= arguments.max_rows:
-                x = make_data(rows, features, arguments.dtype, arguments.offset)
-                table.append([f"{rows:,}", features, *compare(x, arguments.rounds)])
+                x = make_data(rows, features, arguments.dtype, arguments.offset, arguments.shared)
+                data = pandas.DataFrame(x) if arguments.frame else x
+                table.append([f"{rows:,}", features, *compare(data, arguments.rounds)])
         timing.print_table(header, table)
 
 

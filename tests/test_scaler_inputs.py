@@ -4,7 +4,11 @@ import copy
 import weakref
 
 import numpy as np
+import pandas
+import polars
+import pyarrow
 import pytest
+import scipy.sparse
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,14 +23,10 @@ from tests.scaler_cases import (
     table,
     textbook,
 )
+from torchnorm import _C
 from torchnorm.scalers import MinMaxScaler, StandardScaler, Whitening, _progress
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-@pytest.fixture
-def pandas():
-    return pytest.importorskip("pandas")
 
 
 def read_only(array):
@@ -49,6 +49,7 @@ FORMS = {
     "unsigned long long": lambda a: a.astype(np.ulonglong),
     "read-only": read_only,
     "record field": record_field,
+    "objects": lambda a: a.astype(object),
     "lists": lambda a: a.tolist(),
     "sliced": lambda a: torch.tensor(a).repeat_interleave(2, 1)[:, 1::2],
     "parameter": lambda a: torch.nn.Parameter(torch.tensor(a)),
@@ -76,29 +77,76 @@ def test_booleans_and_integers_too_large_for_float32(make):
         assert_near(y, textbook(make(), x))
 
 
+FRAMES = {
+    "pandas": pandas.DataFrame,
+    "pandas on arrow": lambda columns: pyarrow.table(columns).to_pandas(
+        types_mapper=pandas.ArrowDtype
+    ),
+    "pandas nullable": lambda columns: pandas.DataFrame(columns).convert_dtypes(),
+    "polars": polars.DataFrame,
+    "arrow": pyarrow.table,
+    "arrow batch": pyarrow.record_batch,
+}
+each_frame = pytest.mark.parametrize("frame_of", FRAMES.values(), ids=FRAMES)
+
+
 @each_scaler
-def test_data_frames(pandas, make):
-    frame = pandas.DataFrame(table(50, 3).numpy(), columns=["a", "b", "c"])
-    frame["flag"], frame["count"] = frame.a > 3, np.arange(50)
-    expected = textbook(make(), torch.tensor(frame.to_numpy(float)))
+@each_frame
+def test_frames(frame_of, make):
+    columns = dict(zip("abc", table(50, 3).numpy().T, strict=True))
+    columns |= {"flag": columns["a"] > 3, "count": np.arange(50)}
+    frame, values = frame_of(columns), torch.tensor(np.stack(list(columns.values()), 1))
+    expected = textbook(make(), values)
     assert_near(make().fit_transform(frame), expected)
-    assert_near(make().fit_transform(frame.astype({"count": "Int64"})), expected)
 
     scaler = make()
     scaler.load_state_dict(make().fit([frame[:20], frame[20:]]).state_dict())
-    assert scaler.feature_names_in_ == list(frame.columns)
-    assert_near(scaler(frame.to_numpy(float)), expected)
-    for method in (scaler.transform, scaler.partial_fit):
+    assert scaler.feature_names_in_ == list(columns)
+    assert_near(scaler(values), expected)
+    for method in (scaler.transform, scaler.partial_fit, lambda new: make().fit([frame, new])):
         with pytest.raises(ValueError, match="column 0 must be 'a', got 'count'"):
-            method(frame[frame.columns[::-1]])
+            method(frame_of(dict(reversed(columns.items()))))
     with pytest.raises(TypeError, match="column 'city'"):
-        scaler.fit(frame.assign(city="Oslo"))
+        scaler.fit(frame_of(columns | {"city": ["Oslo"] * 50}))
+
+    output = dict(zip(scaler.get_feature_names_out(), expected.numpy().T, strict=True))
+    assert_near(scaler.inverse_transform(frame_of(output)), values)
+    with pytest.raises(ValueError, match="same order as its output"):
+        scaler.inverse_transform(frame_of(dict(reversed(output.items()))))
 
 
-def test_missing_values_of_pandas_and_of_masked_arrays(pandas):
-    frame = pandas.DataFrame({"a": pandas.array([1, None, 3], dtype="Int64")})
-    for data in (frame, np.ma.masked_equal([[1], [99], [3]], 99)):
-        assert_near(StandardScaler().fit_transform(data), [[-1], [np.nan], [1]])
+@each_frame
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_frame_of_one_dtype_keeps_it(frame_of, dtype):
+    if frame_of is FRAMES["pandas nullable"] and dtype == np.float16:
+        dtype = np.float32  # pandas has no nullable float16
+    x = table(dtype=torch.float64).numpy().astype(dtype)
+    y = StandardScaler().fit_transform(frame_of(dict(zip("abcde", x.T, strict=True))))
+    assert_near(y, textbook(StandardScaler(), torch.tensor(x)))
+    assert y.numpy().dtype == dtype
+
+
+@each_frame
+@pytest.mark.parametrize("ends", [(1, 3), (0.5, 2.5), (False, True)])
+def test_missing_values_in_frames(frame_of, ends):
+    column = [ends[0], None, ends[1]]
+    if frame_of is pandas.DataFrame:
+        column = pandas.array(column)
+    for others in ({}, {"b": [1.5, 2.5, 2.0]}):
+        y = StandardScaler().fit_transform(frame_of({"a": column} | others))
+        assert_near(y[:, 0], [-1, np.nan, 1])
+
+
+def test_masked_values_are_missing():
+    data = np.ma.masked_equal([[1], [99], [3]], 99)
+    assert_near(StandardScaler().fit_transform(data), [[-1], [np.nan], [1]])
+
+
+@pytest.mark.parametrize("labels", [["a", "a"], [1, 0], [("a", 1), ("a", 2)]])
+def test_any_labels_of_pandas(labels):
+    x = table(9, 2)
+    y = MinMaxScaler().fit_transform(pandas.DataFrame(x.numpy(), columns=labels))
+    assert_near(y, textbook(MinMaxScaler(), x))
 
 
 @each_scaler
@@ -207,6 +255,10 @@ BAD_DATA = {
     "complex": (lambda: table().cfloat(), TypeError, "real numbers, got torch.complex64"),
     "strings": (lambda: np.array([["a"]]), TypeError, "real numbers"),
     "sparse": (lambda: table().to_sparse(), TypeError, "dense"),
+    "scipy": (lambda: scipy.sparse.csr_array(table().numpy()), TypeError, "dense"),
+    "lazy frame": (lambda: polars.LazyFrame({"a": [1.0]}), TypeError, "collect"),
+    "categories": (lambda: pandas.DataFrame({"a": [1]}, dtype="category"), TypeError, "column 'a'"),
+    "text among objects": (lambda: np.array([[1, "a"]], object), TypeError, "real numbers"),
     "path": (lambda: "train.csv", TypeError, "got str"),
     "data set": (lambda: TensorDataset(table()), TypeError, "DataLoader"),
     "dict batches": (lambda: [{"x": table()}], TypeError, "got dict"),
@@ -273,3 +325,21 @@ def test_what_only_whitening_refuses():
 def test_bad_settings(kind, name, value):
     with pytest.raises((TypeError, ValueError), match=f"{name} must be"):
         kind(**{name: value})
+    scaler = kind()
+    with pytest.raises((TypeError, ValueError), match=f"{name} must be"):
+        scaler.set_params(**{name: value})
+    assert scaler.get_params() == kind().get_params()
+
+
+def test_the_projection_kernel_checks_its_arguments():
+    rows, matrix = torch.randn(9, 4), torch.randn(3, 4, dtype=torch.float64)
+    good = [rows, matrix[0], matrix, matrix[0, :3]]
+    assert_near(_C.project(*good, 2), (rows - matrix[0]) @ matrix.T + matrix[0, :3])
+    for place, bad in [
+        *((0, value) for value in (rows.half(), rows[:0], rows[:, :3], rows[0])),
+        *((2, value) for value in (matrix.float(), matrix[:2], matrix.T.contiguous().T, None)),
+        (1, matrix[0, :3]),
+        (3, matrix[:, 0]),
+    ]:
+        with pytest.raises(_C.Refusal):
+            _C.project(*good[:place], bad, *good[place + 1 :], 0)

@@ -2,15 +2,21 @@
 
 import copy
 import io
-import json
 import pickle
+from pathlib import Path
 
+import onnxruntime
+import pandas
 import pytest
+import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from tests.scaler_cases import assert_near, assert_same_state, each_scaler, table, textbook
+from torchnorm import scalers
 from torchnorm.scalers import MinMaxScaler, StandardScaler, Whitening
+from torchnorm.scalers.checkpoint import LoadPlanner
 
 
 def model_of(scaler):
@@ -42,53 +48,60 @@ def test_copies_and_unfitted_states(make):
     assert not scaler.is_fitted
 
 
-# Fits of [[0, 1], [2, 1], [4, 1]] in version 1 of the format. Never edit these.
-VERSION_1 = [
-    (
-        StandardScaler,
-        {"with_mean": True, "with_std": True},
-        {"mean": [2, 1], "std": [(8 / 3) ** 0.5, 0], "divisor": [(8 / 3) ** 0.5, 1]},
-    ),
-    (
-        MinMaxScaler,
-        {"feature_range": [0.0, 1.0], "clip": False},
-        {"low": [0, 1], "high": [4, 1], "divisor": [4, 1]},
-    ),
-    (
-        Whitening,
-        {"method": "pca", "n_components": None, "ridge": 0.0},
-        {
-            "mean": [2, 1],
-            "std": [(8 / 3) ** 0.5, 0],
-            "correlation": [[1, 0], [0, 0]],
-            "resolution": 2.0**-53,
-            "components": [[1, 0], [0, 1]],
-            "explained_variance": [4, 0],
-            "explained_variance_ratio": [1, 0],
-            "matrix": [[0.5, 0], [0, 0]],
-            "inverse": [[2, 0], [0, 0]],
-        },
-    ),
-]
+def test_version_1_still_opens_and_goes_on():
+    """The release that had version 1 wrote this file, and the outputs in it. Never replace it."""
+    sample = torch.load(Path(__file__).with_name("scalers-v1.pt"), weights_only=True)
+    x, rows = sample["x"], sample["fitted_rows"]
+    assert len(sample["fits"]) == 6
+    for fit in sample["fits"]:
+        assert fit["state"]["format_version"] == 1
+        scaler = getattr(scalers, fit["name"])(**fit["settings"])
+        scaler.load_state_dict(fit["state"])
+        assert scaler.feature_names_in_ == list("abcde")
+        assert_near(scaler(x), fit["output"])
+        assert_near(scaler.partial_fit(x[rows:])(x), fit["output_after_more"])
 
 
-@pytest.mark.parametrize(("kind", "settings", "fit"), VERSION_1)
-def test_version_1_still_opens(kind, settings, fit):
-    header = {"scaler": kind.__name__, "settings": settings, "feature_names": None}
-    state = {k: torch.tensor(v, dtype=torch.float64) for k, v in {"samples": [3, 3], **fit}.items()}
-    state["format_version"] = torch.tensor(1)
-    state["header"] = torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)
-    scaler = kind()
-    scaler.load_state_dict(state)
-    x = torch.tensor([[0, 1], [2, 1], [4, 1], [3, 5], [9, 2]], dtype=torch.float64)
-    assert_near(scaler(x), kind().fit(x[:3])(x))
-    assert_near(scaler.partial_fit(x[3:])(x), textbook(scaler, x))
+@each_scaler
+@pytest.mark.parametrize("fitted", [False, True])
+def test_safetensors(make, fitted, tmp_path):
+    first, second = model_of(make().fit(table()) if fitted else make()), model_of(make())
+    safetensors.torch.save_model(first, tmp_path / "model")
+    safetensors.torch.load_model(second, tmp_path / "model")
+    assert_same_state(second.state_dict(), first.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_distributed_checkpoint_sizes_new_scalers(stateful, tmp_path):
+    def build():
+        return nn.Sequential(StandardScaler(), MinMaxScaler(), Whitening("pca", 0.8))
+
+    frame = pandas.DataFrame(table().numpy(), columns=list("abcde"))
+    first, second = build(), build()
+    for scaler in first:
+        scaler.fit(frame)
+    second[1].fit(table(9, 2))
+    dcp.save({"model": first.state_dict()}, checkpoint_id=tmp_path)
+    state = {"model": second if stateful else second.state_dict()}
+    dcp.load(state, checkpoint_id=tmp_path, planner=LoadPlanner())
+    if not stateful:
+        second.load_state_dict(state["model"])
+    assert_same_state(second.state_dict(), first.state_dict())
+
+
+def test_a_fit_written_into_the_buffers_gets_the_arithmetic_it_needs():
+    x = table() + 300 * torch.randn(200, 1)
+    scaler, source = Whitening().fit(torch.randn(200, 5)), Whitening().fit(x)
+    for target, values in zip(scaler.buffers(), source.buffers(), strict=True):
+        target.detach().copy_(values)
+    assert_near(scaler(x), textbook(scaler, x))
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda s: s | {"format_version": torch.tensor(2)}, "upgrade torchnorm"),
+        (lambda s: s | {"format_version": torch.tensor(3)}, "upgrade torchnorm"),
         (lambda s: s | {"mean": s["mean"].half()}, "mean must be torch.float64"),
         (lambda s: s | {"matrix": s["matrix"][:, :2]}, "matrix has shape"),
         (lambda s: {k: v for k, v in s.items() if k != "std"}, "lacks std"),
@@ -115,6 +128,19 @@ def test_casting_spares_the_fit(make, dtype):
         assert cast(dtype)(x).dtype == dtype
         assert_same_state(model[0].state_dict(), before)
     assert_near(model[0](x), textbook(model[0], x))
+
+
+@each_scaler
+def test_casting_the_buffers_directly(make):
+    x = table()
+    first = make().fit(x)
+    for scaler in (first, copy.deepcopy(first), pickle.loads(pickle.dumps(first)), first.half()):
+        for buffer in scaler.buffers():
+            buffer.data = buffer.data.to(torch.bfloat16)
+        assert_near(scaler(x), textbook(scaler, x))
+    narrow = {name: buffer.float() for name, buffer in first.named_buffers()}
+    with pytest.raises(ValueError, match=r"must be torch\.float64"):
+        torch.func.functional_call(first, narrow, x)
 
 
 @each_scaler
@@ -206,8 +232,18 @@ def test_tracing(chain):
 
 
 def test_onnx(chain):
-    pytest.importorskip("onnxscript")
-    pytest.importorskip("onnxruntime")
     model, x = chain
     program = torch.onnx.export(model.eval(), (x,), dynamo=True, verbose=False)
     assert_near(program(x)[0], model(x))
+
+
+@each_scaler
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize(("shape", "axis"), [((5,), 1), ((3, 4, 5), 1), ((6, 3), -1)])
+def test_the_tracing_onnx_exporter(make, shape, axis):
+    x, file = torch.randn(40, *shape) + 1e4, io.BytesIO()
+    scaler = make(channel_dim=axis).fit(x)
+    names = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    torch.onnx.export(scaler, (x[:8],), file, dynamo=False, **names)
+    (y,) = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})
+    assert_near(torch.tensor(y), scaler(x))

@@ -1,12 +1,13 @@
 """The scalers' results: against scikit-learn, and where it goes wrong."""
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.conftest import on_each_device
+from tests.conftest import CPU, on_each_device, only_on
 from tests.scaler_cases import assert_near, each_featurewise, each_scaler, table, textbook
 from torchnorm.scalers import MinMaxScaler, StandardScaler, Whitening
 
@@ -194,6 +195,33 @@ def test_whitening_is_accurate_at_any_width_and_correlation(method, features, sh
     assert_near(scaler(x), scaler(x.double()))
 
 
+@only_on(*CPU)
+@pytest.mark.parametrize(("dtype", "shared"), [("f", 0), ("f", 3), ("f", 100), ("d", 3)])
+def test_whitening_at_any_shape_and_strides(device, dtype, shared):
+    """`shared` decides whether float32 adds whole rows, short runs, or nothing."""
+    for rows, features, outputs in [
+        (64, 1, 1),
+        (65, 3, 3),
+        (403, 17, 9),
+        (777, 70, 70),
+        (900, 401, 35),
+    ]:
+        x = torch.randn(rows, features) + shared * torch.randn(rows, 1) + 1000
+        x = torch.tensor(x.numpy().astype(dtype))
+        exact = Whitening("pca", outputs).fit(x.double()[None].mT)
+        expected = (x - exact.mean_) @ exact.matrix.T
+        torch.testing.assert_close(
+            exact.explained_variance_,
+            torch.linalg.eigvalsh(torch.atleast_2d(covariance(x))).flip(0)[:outputs],
+        )
+        spaced = x.repeat_interleave(2, 1)
+        for form in (x, x.T.contiguous().T, spaced[:, ::2], x.repeat(1, 2)[:, features:]):
+            scaler = Whitening("pca", outputs)
+            y = scaler.fit_transform(form)
+            assert_near(y, expected)
+            assert_near(scaler.inverse_transform(y), expected @ exact.inverse.T + exact.mean_)
+
+
 @pytest.mark.parametrize("decades", [5, 12, 30])
 def test_whitening_features_of_any_scales(decades):
     scales = torch.logspace(0, decades, 12, dtype=torch.float64)[torch.randperm(12)]
@@ -221,6 +249,64 @@ def test_a_column_that_sums_the_others_adds_no_direction(dtype, mean):
     y = Whitening().fit_transform(torch.cat([x, x.sum(1, keepdim=True)], 1))
     assert not y[:, 4].any()
     assert_near(covariance(y[:, :4]).to(dtype), torch.eye(4))
+
+
+def assert_whitens(scaler, data, rank):
+    """The output's covariance is a projection of that rank, and the inverse returns each column to
+    within a few of its own roundings, or to float64's accuracy at this condition number."""
+    y = scaler.fit_transform(data)
+    variances = torch.linalg.eigvalsh(torch.atleast_2d(covariance(y))).flip(0)
+    torch.testing.assert_close(
+        variances, (torch.arange(len(variances)) < rank).double(), atol=1e-4, rtol=0
+    )
+    back = scaler.inverse_transform(y).numpy()
+    for i, (_, column) in enumerate(data.items()):
+        exact = column.to_numpy(np.float64)
+        rounding = max(8 * np.finfo(column.dtype).eps, 1e-11)
+        assert np.abs(back[:, i] - exact).max() <= rounding * np.abs(exact).max(), i
+
+
+@pytest.mark.parametrize("method", ["pca", "zca"])
+@pytest.mark.parametrize("dtypes", ["ffff", "dddd", "ddfd", "dddf"])
+def test_whitening_two_amounts_their_total_and_a_small_rate(method, dtypes):
+    x = np.random.default_rng(0).random((10_000, 4)) * [1e7, 3e6, 0, 1e-2]
+    x[:, 2] = x[:, 0] + x[:, 1]
+    assert_whitens(Whitening(method), pandas.DataFrame(x).astype(dict(enumerate(dtypes))), 3)
+
+
+@pytest.mark.parametrize("dtypes", ["f", "d", "fd"])
+@pytest.mark.parametrize("seed", range(40))
+def test_whitening_at_random_ranks_and_scales(seed, dtypes):
+    random = np.random.default_rng(seed)
+    rank, dependent = random.integers(1, 9), random.integers(0, 6)
+    features, rows = rank + dependent, random.choice([60, 2000])
+    # Each dependent column mixes some of the others, and every column has its own unit and offset.
+    chosen = random.random((rank, dependent)) < 0.5
+    chosen[random.integers(rank, size=dependent), range(dependent)] = True
+    weights = random.uniform(0.3, 1, chosen.shape) * random.choice([-1, 1], chosen.shape) * chosen
+    x = random.normal(size=(rows, rank)) @ np.hstack([np.eye(rank), weights])
+    x += random.choice([0, 3, 100], features)
+    x = x[:, random.permutation(features)] * 10 ** random.uniform(-12, 12, features)
+    kinds = dict(enumerate(random.choice(list(dtypes), features)))
+    assert_whitens(
+        Whitening(random.choice(["pca", "zca"])), pandas.DataFrame(x).astype(kinds), rank
+    )
+
+
+@pytest.mark.parametrize("ratio", [1e2, 1e4, 1e6])
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_whitening_keeps_a_small_part_of_a_total(ratio, dtype):
+    x = np.random.default_rng(0).random((5000, 3)) * [ratio, 1, 0]
+    x[:, 2] = x[:, 0] + x[:, 1]
+    assert_whitens(Whitening(), pandas.DataFrame(x.astype(dtype)), 2)
+
+
+def test_a_float32_column_does_not_coarsen_the_others():
+    x = table(1000, 3, torch.float64).numpy()
+    frame = pandas.DataFrame({"time": 1.7e9 + x[:, 0], "a": x[:, 1].astype("f"), "b": x[:, 2]})
+    assert_whitens(Whitening(), frame, 3)
+    resumed = Whitening().fit(frame[:500]).partial_fit(frame[500:])
+    assert_near(covariance(resumed(frame)).float(), torch.eye(3))
 
 
 @on_each_device

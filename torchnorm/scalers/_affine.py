@@ -3,13 +3,19 @@
 import torch
 from torch import Tensor
 
-from torchnorm._core import backends, layout, reference, route
+from torchnorm._core import backends, kernels, layout, reference, route
 from torchnorm._core.call import Call, Operands, Running, Settings
 
 
 def is_recording() -> bool:
     """Compiling, exporting or tracing: the graph gets plain operations, and no loop over blocks."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def needs_only_kernels(x: Tensor) -> bool:
+    """Whether the kernels may read `x` with nobody to see it, not even autograd."""
+    differentiated = x.requires_grad and torch.is_grad_enabled()
+    return not (differentiated or is_recording()) and kernels.can_read(x)
 
 
 def arithmetic_dtype(x: Tensor) -> torch.dtype:
@@ -27,6 +33,8 @@ def affine(
     shift = None if shift is None else shift.to(device, dtype)
     settings = Settings(eps=0.0, batch_statistics=False, channel_dim=axis)
     call = Call(Operands(x, gain, shift), settings, Running(centre, ones))
+    if needs_only_kernels(x) and x.is_contiguous():  # which saves most of a small call's time
+        return kernels.forward(*call)[0]
     if is_recording() or not backends.has_kernels(device):
         return layout.arrange(reference.normalise(*call), layout.memory_format(x))
     return route.run_checked(call)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchnorm import _C
 from torchnorm._core import compat, layout
-from torchnorm.scalers._affine import is_recording
+from torchnorm.scalers._affine import is_recording, needs_only_kernels
 
 # From a tensor and its channel axis to a new tensor, row by row.
 Map = Callable[[Tensor, int], Tensor]
@@ -25,6 +25,11 @@ def exact_dtype(dtype: torch.dtype) -> torch.dtype:
     if dtype in NATIVE_DTYPES:
         return dtype
     return torch.float32 if dtype.itemsize <= 2 else torch.float64
+
+
+def has_own_kernels(x: Tensor) -> bool:
+    """Whether the scalers' own kernels, which only the CPU has, may read `x`."""
+    return x.is_cpu and needs_only_kernels(x) and _C.serves_scalers()
 
 
 def for_kernels(block: Tensor) -> Tensor:

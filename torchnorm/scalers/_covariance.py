@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchnorm import _C
-from torchnorm._core import kernels
 from torchnorm.scalers import _blocks, _moments
 from torchnorm.scalers._affine import affine
+from torchnorm.scalers._inputs import Table
 
 # How many float64 matrices of features x features a fit may hold at once, an earlier fit aside.
 _MATRICES = 12
@@ -23,17 +23,25 @@ class Covariance(NamedTuple):
     mean: Tensor
     std: Tensor
     correlation: Tensor  # 0 in the row and the column of a constant feature
-    resolution: Tensor  # a scalar: the relative error of the data's own rounding
+    resolution: Tensor  # the relative error of each feature's own rounding
+
+    def merge(self, other: "Covariance") -> "Covariance":
+        moments, parts = _moments.merge(_moments.Moments(*self[:3]), _moments.Moments(*other[:3]))
+        own, others, between = torch.stack(parts) * _reciprocal(moments.std)
+        correlation = own.outer(own).mul_(self.correlation)
+        correlation.addcmul_(others.outer(others), other.correlation).addr_(between, between)
+        return Covariance(*moments, correlation, self.resolution.maximum(other.resolution))
 
 
-def measure(x: Tensor, axis: int) -> Covariance:
+def measure(block: Table) -> Covariance:
+    x, axis = block.values, block.axis
     features = x.size(axis)
     _require_memory(features, x.device)
     dtype = torch.promote_types(_blocks.exact_dtype(x.dtype), torch.float32)
-    rows = x.movedim(axis, -1).to(dtype, memory_format=torch.contiguous_format)
-    rows = rows.contiguous().view(-1, features)
+    x = x.to(dtype).contiguous()
+    rows = x.movedim(axis, -1).reshape(-1, features)
     # These are as accurate as `dtype`. The float64 pass starts from them, and corrects them.
-    samples, mean, std = _moments.measure(rows, 1)
+    samples, mean, std = _moments.measure(x, axis)
     if samples.min().item() < len(rows):
         raise ValueError(
             f"data must not hold NaN, got it in feature {int(samples.argmin())}: whitening mixes "
@@ -45,17 +53,8 @@ def measure(x: Tensor, axis: int) -> Covariance:
     correlation = covariance.div_(growth.outer(growth))
     mean, std = mean.addcmul(miss, std), std * growth
     # A half type's rounding is too coarse to tell from real variance, and counts as float32's.
-    rounded = x.is_floating_point() and x.dtype != torch.float64
-    resolution = torch.finfo(torch.float32 if rounded else torch.float64).eps / 2
-    return Covariance(samples, mean, std, correlation, std.new_full((), resolution))
-
-
-def merge(a: Covariance, b: Covariance) -> Covariance:
-    moments, parts = _moments.merge(_moments.Moments(*a[:3]), _moments.Moments(*b[:3]))
-    of_a, of_b, between = torch.stack(parts) * _reciprocal(moments.std)
-    correlation = of_a.outer(of_a).mul_(a.correlation)
-    correlation.addcmul_(of_b.outer(of_b), b.correlation).addr_(between, between)
-    return Covariance(*moments, correlation, a.resolution.maximum(b.resolution))
+    resolution = std.new_tensor([2.0**-24 if rounded else 2.0**-53 for rounded in block.rounded])
+    return Covariance(samples, mean, std, correlation, resolution.expand(features))
 
 
 def _reciprocal(std: Tensor) -> Tensor:
@@ -64,9 +63,9 @@ def _reciprocal(std: Tensor) -> Tensor:
 
 def _standardised(rows: Tensor, centre: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased covariance of (rows - centre) * gain, in float64."""
-    if rows.is_cpu and kernels.can_read(rows) and _C.serves_scalers():
+    if _blocks.has_own_kernels(rows):
         return _C.covariance(rows, centre, gain)
-    values = affine(rows.double(), 1, centre, gain)
+    values = affine(rows.double().contiguous(), 1, centre, gain)
     mean = values.mean(0)
     return mean, torch.addmm(mean.outer(mean), values.T, values, beta=-1, alpha=1 / len(rows))
 

@@ -22,6 +22,9 @@ class Moments(NamedTuple):
     mean: Tensor
     std: Tensor
 
+    def merge(self, other: "Moments") -> "Moments":
+        return merge(self, other)[0]
+
 
 def measure(x: Tensor, axis: int) -> Moments:
     """`x` is contiguous, and of a dtype that the kernels take."""

@@ -1,22 +1,22 @@
 """The one pass of a fit: from data in any form, on any number of ranks, to its summary."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchnorm.scalers import _blocks, _inputs, _progress, _ranks
 from torchnorm.scalers._inputs import Names, Table
-
-if TYPE_CHECKING:
-    from torchnorm.scalers.base import Scaler
 
 
 class Seen(NamedTuple):
     """All that a scaler keeps of some data."""
 
-    summary: Any  # a named tuple of float64 tensors, whose `samples` has an entry for each feature
+    # A named tuple of float64 tensors. Its `samples` has an entry for each feature, and its `merge`
+    # gives the summary of its own data and another's.
+    summary: Any
     names: Names
 
     def require_features(self, features: int, names: Names, source: str) -> None:
@@ -27,60 +27,68 @@ class Seen(NamedTuple):
         return Seen(self.summary._make(tensor.to(device) for tensor in self.summary), self.names)
 
 
-def join(scaler: "Scaler", a: Seen | None, b: Seen) -> Seen:
+def join(a: Seen | None, b: Seen) -> Seen:
     if a is None:
         return b
-    b = b.to(a.summary.samples.device)
-    return Seen(scaler._merge(a.summary, b.summary), a.names or b.names)
+    return Seen(a.summary.merge(b.to(a.summary.samples.device).summary), a.names or b.names)
 
 
-def scan(scaler: "Scaler", data: Any, earlier: Seen | None, progress: bool) -> Seen | None:
-    """The summary of `data`, or None if it is empty. `earlier` says what features to expect."""
-    batches: Iterable[Iterable[Table]]
-    if _inputs.is_whole(data):
-        batches = data = [[block] for block in _blocks_of(scaler, data)]
-    else:
-        _inputs.require_batches(data)
-        batches = (_blocks_of(scaler, _inputs.without_targets(batch)) for batch in data)
-    if progress:
-        batches = _progress.shown(batches, f"Fitting {scaler._KIND}", _length(data))
-    seen: Seen | None = None
-    for batch in batches:
-        for block, axis, names in batch:
-            if earlier is not None:
-                earlier.require_features(block.size(axis), names, "the earlier fit")
-            if seen is not None:
-                seen.require_features(block.size(axis), names, "the earlier batches")
-            seen = join(scaler, seen, Seen(scaler._measure(block, axis), names))
-    return seen
+class Scan(NamedTuple):
+    """How a scaler reads data."""
 
+    channel_dim: int
+    rows_per_block: Callable[[Tensor, int], int]
+    measure: Callable[[Table], Any]  # the summary of a block
+    earlier: Seen | None  # says what features to expect
 
-def scan_ranks(
-    scaler: "Scaler", data: Any, earlier: Seen | None, progress: bool, group: Any
-) -> Seen | None:
-    """The summary of all the ranks' data, on the CPU. Only the first rank draws a bar."""
+    def over(self, data: Any, title: str | None) -> Seen | None:
+        """The summary of `data`, or None if it is empty. `title` is that of a progress bar."""
+        batches: Iterable[Iterable[Table]]
+        if _inputs.is_whole(data):
+            batches = data = [[block] for block in self._blocks_of(data)]
+        else:
+            _inputs.require_batches(data)
+            batches = (self._blocks_of(_inputs.without_targets(batch)) for batch in data)
+        if title:
+            batches = _progress.shown(batches, title, _length(data))
+        seen: Seen | None = None
+        for batch in batches:
+            for block in batch:
+                for known, source in (self.earlier, "the earlier fit"), (seen, "the first batch"):
+                    if known is not None:
+                        known.require_features(block.features, block.names, source)
+                with torch.inference_mode():  # which makes small operations quicker
+                    seen = join(seen, Seen(self.measure(block), block.names))
+        return seen
 
-    def own() -> Seen | None:
-        seen = scan(scaler, data, earlier, progress and torch.distributed.get_rank(group) == 0)
-        return seen and seen.to("cpu")
+    def over_ranks(self, data: Any, title: str | None, group: Any) -> Seen | None:
+        """The summary of all the ranks' data, on the CPU. Only the first rank draws a bar."""
 
-    merged: Seen | None = None
-    for part in filter(None, _ranks.from_each(own, group)):
-        if merged is not None:
-            merged.require_features(len(part.summary.samples), part.names, "the other ranks' data")
-        merged = join(scaler, merged, part)
-    return merged
+        def own() -> Seen | None:
+            seen = self.over(data, title if torch.distributed.get_rank(group) == 0 else None)
+            return seen and seen.to("cpu")
 
+        merged: Seen | None = None
+        for part in filter(None, _ranks.from_each(own, group)):
+            if merged is not None:
+                features = len(part.summary.samples)
+                merged.require_features(features, part.names, "the other ranks' data")
+            merged = join(merged, part)
+        return merged
 
-def _blocks_of(scaler: "Scaler", batch: Any) -> Iterator[Table]:
-    x, axis, names = _inputs.as_table(batch, scaler.channel_dim)
-    if x.dim() < 2:
-        raise ValueError(f"data to fit must have at least 2 dimensions, got shape {tuple(x.shape)}")
-    if x.numel() > 0:
-        x, axis = _blocks.in_memory_order(x.detach(), axis)
-        rows = _blocks.rows_per_block(x, axis, scaler._MIN_BLOCK_ROWS)
-        for block in _blocks.split(x, axis, rows):
-            yield Table(block, axis, names)
+    def _blocks_of(self, batch: Any) -> Iterator[Table]:
+        table = _inputs.as_table(batch, self.channel_dim)
+        shape = tuple(table.values.shape)
+        if len(shape) < 2:
+            raise ValueError(f"data to fit must have at least 2 dimensions, got shape {shape}")
+        if table.features == 0 and any(shape):
+            raise ValueError(
+                f"got no data: 0 feature(s) (shape={shape}) while a minimum of 1 is required."
+            )
+        if all(shape):
+            x, axis = _blocks.in_memory_order(table.values.detach(), table.axis)
+            for block in _blocks.split(x, axis, self.rows_per_block(x, axis)):
+                yield table._replace(values=block, axis=axis)
 
 
 def _length(batches: Any) -> int | None:

@@ -1,4 +1,4 @@
-"""The stored format, which docs/scalers.md describes. Every later release must read version 1.
+"""The stored format, which docs/scalers.md describes. Every version must stay readable.
 
 All of it is tensors, which every checkpoint format can hold.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchnorm.scalers._inputs import Names
 
-VERSION = 1
+VERSION = 2
 HEADER_KEYS = ("format_version", "header")
 # For each tensor of a fit, a letter per axis. Axes with the same letter have the same size.
 Shapes = Mapping[str, str]
@@ -30,16 +30,18 @@ def read(
     state: Mapping[str, Tensor], kind: str, settings: Mapping[str, Any], shapes: Shapes
 ) -> tuple[dict[str, Tensor], Names]:
     """The fit and the features' names. Raises ValueError if they do not suit this scaler."""
-    if "format_version" in state and (version := int(state["format_version"])) != VERSION:
+    version = int(state.get("format_version", VERSION))
+    if not 1 <= version <= VERSION:
         raise ValueError(
-            f"format_version must be {VERSION}, got {version}; upgrade torchnorm to load this fit"
+            f"format_version must be at most {VERSION}, got {version}; upgrade torchnorm to load "
+            "this fit"
         )
     if "header" in state:
         stored = json.loads(bytes(state["header"].byte().tolist()))
         if stored["scaler"] != kind:
             raise ValueError(f"the stored fit must be a {kind}'s, got a {stored['scaler']}'s")
         for name, value in settings.items():
-            if stored["settings"][name] != value:
+            if json.dumps(stored["settings"][name]) != json.dumps(value):
                 raise ValueError(
                     f"the fit was stored with {name}={stored['settings'][name]!r}, and this "
                     f"{kind} has {name}={value!r}; construct it with the stored value"
@@ -47,17 +49,25 @@ def read(
     if missing := [key for key in (*HEADER_KEYS, *shapes) if key not in state]:
         raise ValueError(f"the stored fit lacks {', '.join(missing)}")
 
-    fit = {key: state[key] for key in shapes}
+    fit = {key: state[key].detach() for key in shapes}
+    if (
+        version == 1 and "resolution" in fit and fit["resolution"].dim() == 0
+    ):  # one for all features
+        fit["resolution"] = fit["resolution"].expand(fit["samples"].shape)
     fitted = any(tensor.numel() for tensor in fit.values())
     sizes: dict[str, int] = {}
     for key, tensor in fit.items():
-        if tensor.dtype != torch.float64:
-            raise ValueError(
-                f"{key} must be torch.float64, got {tensor.dtype}; cast the model, which spares "
-                "the fit, and not its state dict"
-            )
+        require_float64(key, tensor)
         axes = zip(shapes[key], tensor.shape, strict=False)
         agrees = all(sizes.setdefault(letter, size) == size for letter, size in axes)
         if fitted and not (agrees and tensor.dim() == len(shapes[key])):
             raise ValueError(f"{key} has shape {tuple(tensor.shape)}, unlike the rest of the fit")
     return fit, stored["feature_names"]
+
+
+def require_float64(key: str, tensor: Tensor) -> None:
+    if tensor.dtype != torch.float64:
+        raise ValueError(
+            f"{key} must be torch.float64, got {tensor.dtype}; cast the model, which spares the "
+            "fit, and not its state dict or its buffers"
+        )

@@ -1,13 +1,16 @@
 """Zero mean and unit variance for each feature."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from torchnorm.scalers import _blocks, _moments
 from torchnorm.scalers._affine import affine, is_moderate
+from torchnorm.scalers._fitted import Fit
+from torchnorm.scalers._inputs import Table
 from torchnorm.scalers._moments import Moments
-from torchnorm.scalers.base import Fit, Scaler, require_flag, setting
+from torchnorm.scalers._sklearn import setting
+from torchnorm.scalers.base import Scaler, require_flag
 
 
 class StandardScaler(Scaler):
@@ -24,19 +27,16 @@ class StandardScaler(Scaler):
     _KIND = "StandardScaler"
     _SUMMARY = Moments
     _SHAPES: ClassVar = dict.fromkeys((*Moments._fields, "divisor"), "f")
-    mean: Tensor
-    divisor: Tensor
     with_mean = setting("with_mean")
     with_std = setting("with_std")
 
     def __init__(
         self, with_mean: bool = True, with_std: bool = True, *, channel_dim: int = 1
     ) -> None:
-        super().__init__(
-            channel_dim,
-            with_mean=require_flag("with_mean", with_mean),
-            with_std=require_flag("with_std", with_std),
-        )
+        super().__init__(with_mean=with_mean, with_std=with_std, channel_dim=channel_dim)
+
+    def _check(self, **flags: Any) -> dict[str, Any]:
+        return {name: require_flag(name, value) for name, value in flags.items()}
 
     @property
     def mean_(self) -> Tensor:
@@ -51,23 +51,20 @@ class StandardScaler(Scaler):
         """The deviation, or 1 for a constant feature."""
         return self._fitted("divisor")
 
-    def _measure(self, block: Tensor, axis: int) -> Moments:
-        return _moments.measure(_blocks.for_kernels(block), axis)
-
-    def _merge(self, a: Moments, b: Moments) -> Moments:
-        return _moments.merge(a, b)[0]
+    def _measure(self, block: Table) -> Moments:
+        return _moments.measure(_blocks.for_kernels(block.values), block.axis)
 
     def _solve(self, summary: Moments) -> Fit:
         constant = summary.std <= summary.mean.abs().mul_(_moments.ROUNDING)
         return {"divisor": summary.std.masked_fill(constant, 1.0)}
 
-    def _suits_float32(self, fit: Fit) -> bool:
+    def _assess(self, fit: Fit) -> float:
         return is_moderate(fit["divisor"])
 
     def _map(self, x: Tensor, axis: int) -> Tensor:
-        gain = self.divisor.reciprocal() if self.with_std else None
-        return affine(x, axis, self.mean if self.with_mean else None, gain)
+        gain = self.scale_.reciprocal() if self.with_std else None
+        return affine(x, axis, self.mean_ if self.with_mean else None, gain)
 
     def _unmap(self, y: Tensor, axis: int) -> Tensor:
-        gain = self.divisor if self.with_std else None
-        return affine(y, axis, None, gain, self.mean if self.with_mean else None)
+        gain = self.scale_ if self.with_std else None
+        return affine(y, axis, None, gain, self.mean_ if self.with_mean else None)

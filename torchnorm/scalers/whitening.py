@@ -1,27 +1,27 @@
 """Uncorrelated features of unit variance."""
 
-import contextlib
 import math
 from numbers import Integral, Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from torchnorm.scalers import _covariance, _spectrum
-from torchnorm.scalers._affine import (
-    affine,
-    arithmetic_dtype,
-    is_moderate,
-    is_recording,
-    require_scalable,
-)
+from torchnorm.scalers import _covariance, _projection, _spectrum
+from torchnorm.scalers._affine import is_moderate, require_scalable
 from torchnorm.scalers._covariance import Covariance
-from torchnorm.scalers.base import Fit, Scaler, setting
+from torchnorm.scalers._fitted import Fit
+from torchnorm.scalers._inputs import Table
+from torchnorm.scalers._sklearn import setting
+from torchnorm.scalers.base import Scaler
 
-# float32 products stay within 1e-5 of the exact output while the terms of a sum, times the root of
-# their number, are at most this large.
+# A float32 sum stays within 1e-5 of the exact output while its terms, times the root of their
+# number, are at most this large. The roundings outside the sum count as so many more terms.
 _MAX_FLOAT32_GROWTH = 48
+_OTHER_ROUNDINGS = 8
+_RUNS = (256, 128, 64, 32, 16, 8)  # shorter ones are slower
+# Blocks that need no copy are this much longer, since merging their summaries is not free.
+_LONGER_IN_PLACE = 8
 
 
 class Whitening(Scaler):
@@ -47,7 +47,7 @@ class Whitening(Scaler):
         "mean": "f",
         "std": "f",
         "correlation": "ff",
-        "resolution": "",
+        "resolution": "f",
         "components": "kf",
         "explained_variance": "k",
         "explained_variance_ratio": "k",
@@ -56,9 +56,6 @@ class Whitening(Scaler):
     }
     _MIN_BLOCK_ROWS = 2048
     _MIXES_FEATURES = True
-    mean: Tensor
-    matrix: Tensor
-    inverse: Tensor
     method = setting("method")
     n_components = setting("n_components")
     ridge = setting("ridge")
@@ -71,6 +68,11 @@ class Whitening(Scaler):
         ridge: float = 0.0,
         channel_dim: int = 1,
     ) -> None:
+        super().__init__(
+            method=method, n_components=n_components, ridge=ridge, channel_dim=channel_dim
+        )
+
+    def _check(self, method: Any, n_components: Any, ridge: Any) -> dict[str, Any]:
         if method not in ("pca", "zca"):
             raise ValueError(f"method must be 'pca' or 'zca', got {method!r}")
         if n_components is not None:
@@ -82,9 +84,9 @@ class Whitening(Scaler):
                     f"got {n_components!r}"
                 )
             n_components = int(n_components) if counts else float(n_components)
-        if not (isinstance(ridge, Real) and 0 <= ridge < math.inf):
+        if not (isinstance(ridge, Real) and 0 <= float(ridge) < math.inf):
             raise ValueError(f"ridge must be a finite number, 0 or more, got {ridge!r}")
-        super().__init__(channel_dim, method=method, n_components=n_components, ridge=float(ridge))
+        return {"method": str(method), "n_components": n_components, "ridge": float(ridge)}
 
     @property
     def mean_(self) -> Tensor:
@@ -108,22 +110,30 @@ class Whitening(Scaler):
     def explained_variance_ratio_(self) -> Tensor:
         return self._fitted("explained_variance_ratio")
 
-    def _widths(self) -> tuple[int, int]:
-        return self.n_features_in_, self.matrix.size(0)
+    def _outputs(self) -> int:
+        return self._buffer("matrix").size(0)
 
-    def _measure(self, block: Tensor, axis: int) -> Covariance:
-        if isinstance(self.n_components, int) and self.n_components > block.size(axis):
+    def _names_out(self, names: list[str]) -> list[str]:
+        return names if self.method == "zca" else [f"whitening{i}" for i in range(self._outputs())]
+
+    def _require_enough(self, features: int) -> None:
+        if isinstance(self.n_components, int) and self.n_components > features:
             raise ValueError(
-                f"n_components must be at most the data's {block.size(axis)} features, "
+                f"n_components must be at most the data's {features} features, "
                 f"got {self.n_components}"
             )
-        return _covariance.measure(block, axis)
 
-    def _merge(self, a: Covariance, b: Covariance) -> Covariance:
-        return _covariance.merge(a, b)
+    def _rows_to_measure(self, x: Tensor, axis: int) -> int:
+        longer = _LONGER_IN_PLACE if _projection.reads_in_place(x) else 1
+        return longer * super()._rows_to_measure(x, axis)
+
+    def _measure(self, block: Table) -> Covariance:
+        self._require_enough(block.features)
+        return _covariance.measure(block)
 
     def _solve(self, summary: Covariance) -> Fit:
-        require_scalable(summary.std.masked_fill(summary.std == 0, 1.0))
+        self._require_enough(len(summary.std))
+        require_scalable(_divisors(summary.std))
         spectrum = _spectrum.decompose(summary)
         variances = (spectrum.std / spectrum.std[0]).square_()
         ratio = (variances / variances.sum()).nan_to_num_(0.0)
@@ -146,33 +156,31 @@ class Whitening(Scaler):
             "inverse": colour.T @ axes if zca else colour.T,
         }
 
-    def _suits_float32(self, fit: Fit) -> bool:
+    def _assess(self, fit: Fit) -> float:
         std = fit["std"]
-        if not is_moderate(std.masked_fill(std == 0, 1.0)):
-            return False
+        if not is_moderate(_divisors(std)):
+            return 0
         # Strongly correlated features make an output the small difference of large terms.
-        terms = torch.linalg.vector_norm(fit["matrix"] * std, dim=1).max().item()
-        return terms * math.sqrt(len(std) + 8) <= _MAX_FLOAT32_GROWTH
+        size = torch.linalg.vector_norm(fit["matrix"] * std, dim=1).max().item()
+        features, terms = len(std), (_MAX_FLOAT32_GROWTH / max(size, 1e-3)) ** 2 - _OTHER_ROUNDINGS
+        if features <= terms:
+            return math.inf
+        # A term is rounded in its run, and then in the sum of the runs. Measured, each of these
+        # roundings weighs up to twice as much as one in a single long sum.
+        return next((run for run in _RUNS if 2 * (run + features / run) <= terms), 0)
+
+    def _maps_at_once(self, x: Tensor, axis: int, working: torch.dtype) -> bool:
+        return _projection.kernel_serves(x, axis)
 
     def _map(self, x: Tensor, axis: int) -> Tensor:
-        rows = x.to(arithmetic_dtype(x)).movedim(axis, -1)
-        centred = affine(rows, rows.dim() - 1, self.mean, None)
-        return _multiply(centred, self.matrix).movedim(-1, axis)
+        matrix = self._fitted("matrix")
+        return _projection.project(x, axis, self.mean_, matrix, None, self._float32_run)
 
     def _unmap(self, y: Tensor, axis: int) -> Tensor:
-        centred = _multiply(y.to(arithmetic_dtype(y)).movedim(axis, -1), self.inverse)
-        return affine(centred, centred.dim() - 1, None, None, self.mean).movedim(-1, axis)
+        matrix = self._fitted("inverse")
+        return _projection.project(y, axis, None, matrix, self.mean_, self._float32_run)
 
 
-def _multiply(rows: Tensor, matrix: Tensor) -> Tensor:
-    """rows @ matrix.T, in the dtype of `rows` even under autocast."""
-    matrix, kind = matrix.to(rows.device, rows.dtype), rows.device.type
-    casting = kind != "meta" and torch.is_autocast_enabled(kind)
-    with torch.autocast(kind, enabled=False) if casting else contextlib.nullcontext():
-        single = rows.is_cpu and rows.dtype == torch.float32
-        if is_recording() or not single or rows.numel() < 1 << 16:
-            return torch.nn.functional.linear(rows, matrix)
-        # As a 1x1 convolution this goes to oneDNN, which on Zen 5 is 2 to 4 times as fast as MKL.
-        pixels = rows.reshape(1, -1, 1, rows.size(-1)).permute(0, 3, 1, 2)
-        product = torch.conv2d(pixels, matrix[:, :, None, None])
-        return product.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], len(matrix))
+def _divisors(std: Tensor) -> Tensor:
+    """1 for a constant feature."""
+    return std + std.logical_not()
