@@ -121,7 +121,8 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         losses[way] = step().item()
         first[way] = time.perf_counter() - start
     losses.pop("deleted", None)
-    if max(losses.values()) > min(losses.values()) * (1.02 if arguments.autocast else 1.001):
+    tolerance = 1.02 if arguments.autocast else 1.001
+    if arguments.compare and max(losses.values()) > min(losses.values()) * tolerance:
         raise SystemExit(f"{name}: the first losses disagree: {losses}")
     seconds = timing.race(steps, device, arguments.seconds, arguments.rounds)
     peaks = {way: timing.peak_bytes(steps[way], device) for way in steps if arguments.memory}
@@ -187,6 +188,12 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, default=5.0, help="to spend timing a model, at least")
     add("--warm", action="store_true", help="reuse memory for tensors of any size")
     add("--no-memory", dest="memory", action="store_false", help="do not measure the peak")
+    add(
+        "--no-compare",
+        dest="compare",
+        action="store_false",
+        help="the first losses: where a norm has two values a channel, rounding decides them",
+    )
     add("--bytes", action="store_true", help="count what an H100 would move, and time nothing")
     add("--json", type=Path, help="write the results here")
     return parser.parse_args(argv)

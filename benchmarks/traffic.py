@@ -37,6 +37,8 @@ _UNTAGGED_POINTWISE = {
 class Recorder(TorchDispatchMode):
     """`elements` is what torch's operations moved, and `passes` lists our kernels' calls."""
 
+    supports_higher_order_operators = True  # AOTAutograd wraps each update of a buffer in one
+
     def __init__(self) -> None:
         super().__init__()
         self.elements = self.norm_inputs = 0
@@ -44,14 +46,15 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        kind, results = op.overloadpacket, result if isinstance(result, tuple | list) else [result]
+        kind = getattr(op, "overloadpacket", None)
+        results = result if isinstance(result, tuple | list) else [result]
         if kind in (torch.ops.torchnorm.norm_forward, torch.ops.torchnorm.norm_backward):
             names = [argument.name for argument in op._schema.arguments]
             self.passes.append(dict(zip(names, args, strict=False), results=results))
         elif kind in _TORCHS_NORMS:
             self.elements += _TORCHS_NORMS[kind] * args[0].numel()
             self.norm_inputs += args[0].numel() * (_TORCHS_NORMS[kind] == 3)
-        elif kind in _UNTAGGED_POINTWISE or torch.Tag.pointwise in op.tags:
+        elif kind in _UNTAGGED_POINTWISE or (kind and torch.Tag.pointwise in op.tags):
             self.elements += _elements(*args, *results)
         return result
 
