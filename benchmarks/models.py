@@ -154,15 +154,12 @@ def cells(result: dict[str, Any]) -> list[list[str]]:
 
 
 def print_bytes(arguments: argparse.Namespace) -> None:
-    rows = []
-    for name in arguments.models:
-        counted = traffic.count(*build(name, arguments, traffic.SAMPLES), arguments.batch or 256)
-        unit = counted.pop("norm inputs")
-        rows += [
-            [name, way, f"{size / 1e9:.1f}", f"{size / unit:.2f}" if unit else ""]
-            for way, size in counted.items()
-        ]
-    timing.print_table(["model", "way", "GB", "times the norms' inputs"], rows)
+    steps = {
+        name: traffic.record(*build(name, arguments, traffic.SAMPLES)) for name in arguments.models
+    }
+    header = ["model", "way", "GB", "T", "GB beside NCCL", "T beside NCCL"]
+    timing.print_table(header, traffic.table(steps, arguments.batch or 256))
+    print("\nT is the size of all the norms' inputs together.")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchnorm
+from torchnorm import _C
 from torchnorm.compiler import backend
 
 SAMPLES = 2
@@ -101,22 +102,35 @@ def _record(model: nn.Module, x: Tensor, inner: str | None) -> Recorder:
     def compile_(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         return recorded(backend(graph, inputs, options={"inner": inner}))
 
+    torch.compiler.reset()
     y = (torch.compile(model, backend=compile_) if inner else recorded(model))(x)
     recorded(y.backward)(torch.ones_like(y))
     return recorder
 
 
-def count(model: nn.Module, x: Tensor, batch: int) -> dict[str, float]:
-    """Bytes by way. `x` has SAMPLES samples. "norm inputs" is the size of those together."""
+def record(model: nn.Module, x: Tensor) -> dict[str, Recorder]:
+    """A step by each way. `x` has SAMPLES samples. Inductor is handed aot_eager's two graphs."""
+    inners = {"stock": None, "optimized": "eager", "backend": "aot_eager"}
+    return {way: _record(model, x, inner) for way, inner in inners.items()}
+
+
+def bytes_moved(recorder: Recorder, batch: int) -> float:
     from tests import conftest, emulator
 
-    stock = _record(model, x, None)
-    elements: dict[str, float] = {"norm inputs": stock.norm_inputs, "stock": stock.elements}
-    # Inductor is handed the same two graphs as aot_eager is.
-    for way, inner in (("optimized", "eager"), ("backend", "aot_eager")):
-        recorder = _record(model, x, inner)
-        with conftest.backend("emulated-default"):
-            emulator.configure(emulator.H100)
-            ours = sum(_kernel_elements(call, batch) for call in recorder.passes)
-        elements[way] = recorder.elements + ours
-    return {way: n * ELEMENT_BYTES * batch / SAMPLES for way, n in elements.items()}
+    with conftest.backend("emulated-default"):
+        emulator.configure(emulator.H100)
+        ours = sum(_kernel_elements(call, batch) for call in recorder.passes)
+    return (recorder.elements + ours) * ELEMENT_BYTES * batch / SAMPLES
+
+
+def table(steps: dict[str, dict[str, Recorder]], batch: int) -> list[list[str]]:
+    """For each model and way: GB, and that over the size of the norms' inputs, both alone and
+    beside NCCL. The planner then goes without "grid" for the rest of this process."""
+    rows = {(name, way): [name, way] for name, ways in steps.items() for way in ways}
+    for prepare in (lambda: None, _C.expect_collectives):
+        prepare()
+        for (name, way), row in rows.items():
+            size = bytes_moved(steps[name][way], batch)
+            unit = steps[name]["stock"].norm_inputs * ELEMENT_BYTES * batch / SAMPLES
+            row += [f"{size / 1e9:.1f}", f"{size / unit:.2f}" if unit else ""]
+    return list(rows.values())
