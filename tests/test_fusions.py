@@ -161,6 +161,24 @@ def test_an_inner_backend_can_trace_it(name):
     assert_close(observe(call, model, order), observe(stock, stock, order))
 
 
+def test_a_traced_projection_is_never_written_and_keeps_gates():
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+    inner = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph)
+    )
+    model = Case(batch(), projection_first).to(memory_format=torch.channels_last)
+    x = torch.randn(3, 4, 5, 5).contiguous(memory_format=torch.channels_last)
+    torch.compiler.reset()
+    compiled(model, inner)(x, x, x)
+    target = torch.ops.torchnorm.norm_forward.default
+    results = [node.meta["val"] for node in graphs[0].graph.nodes if node.target is target]
+    made = [(output.numel() > 0, gates.numel() > 0) for output, _, gates in results]
+    assert made == [(True, False), (False, False), (True, True)]
+
+
 def operations(run):
     run()
     with torch.profiler.profile() as profile:

@@ -112,7 +112,8 @@ def normalise_pair(main: Call, side: Call, twice: bool = False) -> Any:
         and main.settings.channel_dim == side.settings.channel_dim
         and main.operands.mask is None
         and not _is_recorded()
-        and not has_torch_function((*main.operands, *side.operands))
+        # The modes that are active while a backend traces are the compiler's own.
+        and (compat.is_traced(x) or not has_torch_function((*main.operands, *side.operands)))
         and (x.shape, x.dtype, x.device) == (z.shape, z.dtype, z.device)
     )
     passes = fusable and _passes_for(main)
