@@ -25,6 +25,19 @@ struct Keeping : Backward {
   float* kept;  // for each of the tile's elements, and a vector more; or null
 };
 
+// A backward pass with gates and fixed statistics, as a frozen layer's is. Applying it takes only
+// the gates, the output's gradient and the scale.
+struct Gating : Backward {};
+
+// Writes into a copy of the pass what its type implies, so that the compiler knows it.
+template <class Pass>
+void spell_out([[maybe_unused]] Pass& pass) {
+  if constexpr (std::is_same_v<Pass, Gating>) {
+    if (!pass.gates) __builtin_unreachable();
+    pass.batch_statistics = false;
+  }
+}
+
 // Gates are in the tensor's order, so a byte at either end of a stretch may be another thread's
 // too.
 [[gnu::noinline]] inline void store_shared_gates(uint8_t* gates, int64_t offset, int count,
@@ -50,6 +63,7 @@ struct Access {
   uint32_t valid;          // the mask's bit for each lane, if there is a mask
   int64_t in_tile = 0;     // how many of the tile's elements come before it
   bool prefetches = true;  // else a neighbour in the same cache line does
+  bool aligned = false;    // whether the offset is known to be a multiple of the vector
 
   V input() const { return load(pass.input); }
   V residual() const {
@@ -112,13 +126,13 @@ struct Access {
   V counted(V v) const { return unmasked(kWhole ? v : select(lane_numbers<T>() < count, v, V{})); }
 
   Mask<T> gates() const {
-    return mask_from_bits<T>(load_whole<uint32_t>(pass.gates + (offset >> 3)) >> (offset & 7));
+    return mask_from_bits<T>(load_whole<uint32_t>(pass.gates + (offset >> 3)) >> gates_before());
   }
 
   void store_gates(Mask<T> closed) const {
     const uint32_t bits = bits_from_mask<T>(closed);
     uint8_t* byte = pass.gates + (offset >> 3);
-    const int skip = offset & 7;
+    const int skip = gates_before();
     if (kWhole && kLanes<T> >= 8 && skip == 0) {
       memcpy(byte, &bits, kLanes<T> / 8);
     } else if (offset - skip >= stretch.begin && offset - skip + 32 <= stretch.end) {
@@ -134,12 +148,15 @@ struct Access {
   void prefetch() const {
     // Reading from memory is left to the reduction then, whose long formula hides the wait.
     if (kTakesKept) return;
-    prefetch_from<kLocality>(pass.input, stretch.ahead);
+    if (!std::is_same_v<Pass, Gating>) prefetch_from<kLocality>(pass.input, stretch.ahead);
     if constexpr (Pass::kBackward) prefetch_from<kLocality>(pass.grad_output, stretch.ahead);
   }
 
  private:
   static constexpr bool kTakesKept = std::is_same_v<Pass, Keeping> && E == Epilogue::kNone;
+
+  // In the byte that holds the first of this vector's.
+  int gates_before() const { return aligned && kLanes<T> >= 8 ? 0 : offset & 7; }
 
   auto* kept() const {
     if constexpr (std::is_same_v<Pass, Keeping>) return pass.kept + in_tile;
@@ -212,6 +229,13 @@ auto adjacent(F&& make) {
     at.prefetches = k * sizeof(Stored<T>) % kLineBytes == 0;
     return at;
   });
+}
+
+// The same view of a vector whose offset, if it is whole, is a multiple of its length.
+template <class T, Epilogue E, class Pass, bool kWhole>
+auto aligned(Access<T, E, Pass, kWhole> at) {
+  at.aligned = kWhole;
+  return at;
 }
 
 template <Epilogue E, class Pass, class At, class C, class S>

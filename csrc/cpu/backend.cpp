@@ -39,6 +39,13 @@ Pass with_float64_affine(Pass pass, Scratch<double>& scratch) {
   return pass;
 }
 
+Forward with_readable_input(const Forward& pass) { return pass; }
+
+Backward with_readable_input(Backward pass) {
+  pass.input = pass.readable_input();
+  return pass;
+}
+
 // Concludes `sets` sets from `first` on, whose parts are `pitch` apart in `partials`.
 template <class Pass, class Total>
 void finalise(const Pass& pass, int64_t first, int64_t sets, const Total* partials, int64_t parts,
@@ -56,10 +63,10 @@ class Schedule {
 
  public:
   Schedule(const Pass& pass, const Host& host)
-      : pass_(with_float64_affine(pass, affine_)),
+      : pass_(with_float64_affine(with_readable_input(pass), affine_)),
         shape_(pass.shape),
         host_(host),
-        plan_(make_plan(pass_, Pass::kBackward ? 2 : 1, host.threads)),
+        plan_(make_plan(pass_, Pass::kBackward && pass.input ? 2 : 1, host.threads)),
         parameters_(pass_, plan_),
         kept_(pass_, plan_) {}
 
@@ -192,9 +199,7 @@ void forward(const Forward& original, const Host& host) {
   }
 }
 
-void backward(const Backward& original, const Host& host) {
-  Backward pass = original;
-  pass.input = pass.readable_input();
+void backward(const Backward& pass, const Host& host) {
   prepare_output(pass, pass.grad_input);
   prepare_output(pass, pass.grad_residual);
   Schedule(pass, host).run();
@@ -209,8 +214,14 @@ PlanReport report_plan(const Call& call, bool backward, const Host& host) {
           .workers = plan.threads};
 }
 
-constexpr Backend kBackend{forward,   backward, report_plan, extremes, covariance,
-                           transpose, nullptr,  true,        project};
+constexpr Backend kBackend{.forward = forward,
+                           .backward = backward,
+                           .plan = report_plan,
+                           .extremes = extremes,
+                           .covariance = covariance,
+                           .transpose = transpose,
+                           .packs_gates = true,
+                           .project = project};
 
 }  // namespace
 }  // namespace torchnorm::cpu

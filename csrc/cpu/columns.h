@@ -105,9 +105,10 @@ class Columns {
     }
   }
 
-  [[gnu::flatten, gnu::noinline]] static void apply_tile(const Pass pass, const Plan& plan,
+  [[gnu::flatten, gnu::noinline]] static void apply_tile(Pass pass, const Plan& plan,
                                                          const Tile tile, const Table<A> by_channel,
                                                          WalkerMemory<A>& memory) {
+    spell_out(pass);
     const Matrix<T> matrix(pass, tile);
     const Table<A> table = by_column(pass.shape, tile, matrix, by_channel, false, memory);
     // Lines that follow each other make one stretch, in which a vector may end one and start the
@@ -156,7 +157,7 @@ class Columns {
                             int64_t width, const Table<A>& table) {
     int64_t j = stretch.begin, column = 0;
     const auto step = [&](auto whole, int count) {
-      const auto at = access(pass, stretch, j, position, whole, count);
+      const auto at = aligned(access(pass, stretch, j, position, whole, count));
       at.template prefetch<3>();
       apply<E>(pass, at, at_column(table, column));
       j += count;
@@ -171,7 +172,8 @@ class Columns {
         for (; j + (kApplied - 1) * kWidth <= last;
              j += kApplied * kWidth, column += kApplied * kWidth) {
           const auto at = adjacent<T, kApplied>([&](int k) {
-            return access(pass, stretch, j + k * kWidth, position, std::true_type{}, kWidth);
+            return aligned(
+                access(pass, stretch, j + k * kWidth, position, std::true_type{}, kWidth));
           });
           at.template prefetch<3>();
           apply<E>(pass, at, at_column<kApplied>(table, column));

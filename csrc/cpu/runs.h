@@ -51,8 +51,9 @@ class Runs {
     }
   }
 
-  [[gnu::flatten, gnu::noinline]] static void apply_tile(const Pass pass, const Plan& plan,
+  [[gnu::flatten, gnu::noinline]] static void apply_tile(Pass pass, const Plan& plan,
                                                          const Tile tile, const Table<A> table) {
+    spell_out(pass);
     const Shape& shape = pass.shape;
     const int64_t span = tile.channels * tile.length;
     const bool streams = plan.streams && outputs_aligned<T>(pass);
@@ -90,7 +91,7 @@ class Runs {
                             int64_t length, const Table<A>& table, int64_t i) {
     int64_t j = stretch.begin;
     const auto step = [&](auto whole, int count, const C& c) {
-      const auto at = access(pass, stretch, j, position, whole, count);
+      const auto at = aligned(access(pass, stretch, j, position, whole, count));
       at.template prefetch<2>();
       apply<E>(pass, at, c);
       j += count;
@@ -102,7 +103,9 @@ class Runs {
       if constexpr (kApplied > 1) {
         const auto same = table.template spread<E, kApplied>(i);
         for (const int64_t last = stop - kApplied * kWidth; j <= last; j += kApplied * kWidth) {
-          const auto at = whole_vectors<kApplied>(pass, stretch, j, position);
+          const auto at = adjacent<T, kApplied>([&](int k) {
+            return aligned(whole_vector(pass, stretch, j + k * kWidth, position));
+          });
           at.template prefetch<2>();
           apply<E>(pass, at, same);
         }
@@ -129,12 +132,9 @@ class Runs {
         pass, stretch, offset, count, valid, stretch.in_tile + (offset - stretch.begin)};
   }
 
-  template <int kCount>
-  static auto whole_vectors(const Pass& pass, const Stretch& stretch, int64_t offset,
-                            int64_t position) {
-    return adjacent<T, kCount>([&](int k) {
-      return access(pass, stretch, offset + k * kWidth, position, std::true_type{}, kWidth);
-    });
+  static auto whole_vector(const Pass& pass, const Stretch& stretch, int64_t offset,
+                           int64_t position) {
+    return access(pass, stretch, offset, position, std::true_type{}, kWidth);
   }
 
   // Of channel `i`.
@@ -145,8 +145,12 @@ class Runs {
     if (const int64_t last = run.end - kReduced * kWidth; kReduced > 1 && j <= last) {
       const auto c = table.template spread<E, kReduced>(i);
       SumsFor<E, Pass, std::remove_const_t<decltype(c.centre)>> sums{};
-      for (; j <= last; j += kReduced * kWidth)
-        reduce_at<E>(pass, whole_vectors<kReduced>(pass, run, j, position), c, sums);
+      for (; j <= last; j += kReduced * kWidth) {
+        const auto vector = [&](int k) {
+          return whole_vector(pass, run, j + k * kWidth, position);
+        };
+        reduce_at<E>(pass, adjacent<T, kReduced>(vector), c, sums);
+      }
       total = fold_sums<S>(sums);
     }
     const C c = table.template spread<E>(i);

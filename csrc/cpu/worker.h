@@ -48,6 +48,9 @@ class TypedWorker final : public Worker<Pass> {
       // The reduction has written grad_residual.
       if (pass_.reduces()) return write<Epilogue::kNone>(pass_.from_grad_residual(), tile, table);
     }
+    if constexpr (Pass::kBackward && E == Epilogue::kAddRelu) {
+      if (pass_.gates && !pass_.batch_statistics) return write<E>(Gating{pass_}, tile, table);
+    }
     if constexpr (kKeeps) {
       if (kept) return write<Epilogue::kNone>(keeping(kept), tile, table);
     }
