@@ -175,6 +175,10 @@ class Workload:
         )
         prelu = self._prelu(torch.float64 if exact else self.case.dtype)
         norm, activation = self._interface(layer, F), prelu or (getattr(F, name) if name else None)
+        if exact and self.case.instance:
+            # On a channels_last batch of one, torch's InstanceNorm has a wrong gradient.
+            channels = self.case.groups
+            norm = layer = nn.GroupNorm(channels, channels, device=self.device, dtype=torch.float64)
         options = {"inplace": True} if name in ("relu", "leaky_relu") else {}
         scale, shift = self.scale, self.shift
 
