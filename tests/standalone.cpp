@@ -11,6 +11,7 @@ using namespace torchnorm;
 namespace {
 
 constexpr double kEps = 1e-5, kAlpha = 0.75;
+constexpr int kSpareGateBytes = 8;  // so that the backend can use whole words
 
 struct Case {
   const char* name;
@@ -219,7 +220,7 @@ class Trial {
   std::vector<float> grad_bias_ = grad_weight_, grad_slopes_ = grad_weight_;
   std::unique_ptr<bool[]> mask_{new bool[shape_.samples * shape_.positions()]};
   std::vector<Moments> statistics_ = std::vector<Moments>(shape_.sets());
-  std::vector<uint8_t> gates_ = std::vector<uint8_t>(gate_bytes(elements_ * sizeof(T)));
+  std::vector<uint8_t> gates_ = std::vector<uint8_t>(elements_ / 8 + kSpareGateBytes);
   Call call_;
   Host host_;
 };

@@ -35,9 +35,6 @@ struct Call : Affine {
   }
 };
 
-// A byte for every 16 of the input, and a word to spare so that backends can use whole words.
-inline int64_t gate_bytes(int64_t input_bytes) { return input_bytes / 16 + 8; }
-
 // A BatchNorm with known statistics, which the residual goes through before it is added.
 struct ResidualNorm : Affine {
   const Moments* statistics = nullptr;  // by channel; null if the residual is added as it is
