@@ -31,21 +31,25 @@ _MANY_NORMS = 16
 _clock = itertools.count(1)
 
 
-def optimize(model: Model) -> Model:
+def optimize(model: Model, *, save_memory: bool = False) -> Model:
     """Fuses the model's norms with the steps around them, in place, and returns the model.
 
     Its classes, parameters and state dict stay as they are, and a copy or a pickle of it is not
     optimised. The first call in each mode traces the model, which takes seconds. `report(model)`
     then says what was fused, and `revert(model)` undoes this.
+
+    With `save_memory`, the backward pass rebuilds the norms' outputs instead of keeping them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if not isinstance(save_memory, bool):
+        raise TypeError(f"save_memory must be True or False, got {save_memory!r}")
     if compat.is_compiled(model):
         warnings.warn("optimize leaves a model that is already compiled as it is", stacklevel=2)
         return model
     compat.skip_frames_of(_Call.__call__, _Method.__call__, compat.call_with_hooks)
     undo(model)
-    _install(model, is_root=True)
+    _install(model, save_memory, is_root=True)
     return model
 
 
@@ -93,21 +97,23 @@ def _called_children(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if _has_forward(child) else _called_children(child)
 
 
-def _install(module: nn.Module, is_root: bool = False) -> int:
+def _install(module: nn.Module, save_memory: bool, is_root: bool = False) -> int:
     """Gives regions to each module that holds norms and has none. Returns the number of norms."""
     attributes = vars(module)
     call = attributes.get(compat.COMPILED_CALL)
     if compat.is_compiled(module):
         return 0
-    holders = {name: n for name, child in module.named_children() if (n := _install(child))}
+    children = module.named_children()
+    holders = {name: n for name, child in children if (n := _install(child, save_memory))}
     norms = _is_norm(module) + sum(holders.values())
     passes_on = any(
         n == norms >= _MANY_NORMS and _has_forward(module.get_submodule(name))
         for name, n in holders.items()
     )
     if call is None and (norms or is_root) and not passes_on:
-        attributes[compat.COMPILED_CALL] = _Call(module, "forward")
-        attributes.update({name: _Method(module, name) for name in _entry_points(module, holders)})
+        attributes[compat.COMPILED_CALL] = _Call(module, "forward", save_memory)
+        for name in _entry_points(module, holders):
+            attributes[name] = _Method(module, name, save_memory)
     if call is None and (norms or is_root):
         attributes.update({name: _Copier(module, name) for name in _COPIERS})
     return norms
@@ -163,13 +169,16 @@ class _Copier(_Attribute):
 
 
 class _Region(_Attribute):
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module, name: str, save_memory: bool) -> None:
         from torchnorm.compiler.tracing import Traces  # Dynamo takes a second to import
 
         super().__init__(module, name)
-        self.traces = Traces(name)
+        self.traces = Traces(name, save_memory)
         self.called_at = 0
         self.obstacle: str | None = None  # why the last call ran as it always did
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.name, self.traces.save_memory)
 
     def is_watched(self) -> bool:
         """Whether a tool is following the call, which must then see the model's own steps."""
@@ -193,8 +202,8 @@ class _Region(_Attribute):
 
 
 class _Method(_Region):
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__(module, name)
+    def __init__(self, module: nn.Module, name: str, save_memory: bool) -> None:
+        super().__init__(module, name, save_memory)
         functools.update_wrapper(self, getattr(type(module), name).__get__(module), updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -211,8 +220,8 @@ class _Method(_Region):
 class _Call(_Region):
     """Takes the place in which Module.compile() keeps its function."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
-        super().__init__(module, name)
+    def __init__(self, module: nn.Module, name: str, save_memory: bool) -> None:
+        super().__init__(module, name, save_memory)
         self.pieces: dict[tuple[nn.Module, ...], nn.Module] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -255,14 +264,14 @@ class _Call(_Region):
             layer = layers.pop(0)
             if layers and _is_norm(layer) and not any(map(compat.has_hooks, (layer, layers[0]))):
                 pair = (layer, layers.pop(0))
-                layer = pieces[pair] = known.get(pair) or _piece(pair)
+                layer = pieces[pair] = known.get(pair) or _piece(pair, self.traces.save_memory)
                 layer.training = module.training
             value = layer(value)
         self.pieces = pieces
         return value
 
 
-def _piece(layers: tuple[nn.Module, ...]) -> nn.Module:
+def _piece(layers: tuple[nn.Module, ...], save_memory: bool) -> nn.Module:
     piece = nn.Sequential(*layers)
-    _install(piece)
+    _install(piece, save_memory)
     return piece

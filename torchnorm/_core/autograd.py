@@ -11,6 +11,7 @@ from torchnorm._core import (
     kernels,
     layout,
     operators,
+    rebuilding,
     saving,
     second_order,
     tracking,
@@ -67,7 +68,8 @@ def _forward(
         _, own, _ = passes.forward(
             alone, settings.without_activation(), output=False, statistics=True
         )
-        gathered = collectives.gather(own.view(torch.float64), settings.ranks)
+        with compat.never_recomputed():
+            gathered = collectives.gather(own.view(torch.float64), settings.ranks)
     return passes.forward(
         operands,
         settings,
@@ -101,6 +103,7 @@ class Normalise(torch.autograd.Function):
         saving.keep(
             ctx, operands, settings, statistics, gates, output if rectifies else None, fixed
         )
+        rebuilding.offer_norm(output, operands, settings, statistics, way.residual_norm)
         if way.deferred:
             ctx.mark_non_differentiable(statistics)
             ctx.set_materialize_grads(False)
@@ -131,6 +134,7 @@ class Normalise(torch.autograd.Function):
 
 
 _apply = compat.quick_apply(Normalise)
+compat.hide_from_dynamo(Normalise.backward)
 
 
 def _is_readable(grad: Tensor) -> bool:

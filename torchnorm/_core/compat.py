@@ -1,8 +1,9 @@
 """Every private name of torch's that the package uses. tests/test_compat.py tests each one."""
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -95,15 +96,27 @@ def quick_apply(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def hooks_module() -> str | None:
-    """The module that defines the saved-tensor hooks in force, if there are any."""
+def pack_hook() -> Any:
+    """The first of the two saved-tensor hooks in force, if there are any."""
     hooks = _top_hooks(False)
+    return hooks and hooks[0]
+
+
+def users_hooks() -> Any:
+    """The saved-tensor hooks in force. Those of rebuilding.py, which lose nothing, do not count."""
+    hooks = _top_hooks(False)
+    return hooks and getattr(hooks[0], "outer_hooks", hooks)
+
+
+def hooks_module() -> str | None:
+    """The module that defines the user's saved-tensor hooks, if there are any."""
+    hooks = _top_hooks(False) and users_hooks()
     return hooks and (getattr(hooks[0], "__module__", None) or "")
 
 
 def is_outside_checkpoints() -> bool:
     """True only for a pass that no checkpoint will repeat, and that repeats none."""
-    return torch.is_grad_enabled() and _graph_task() == -1 and _top_hooks(False) is None
+    return torch.is_grad_enabled() and _graph_task() == -1 and users_hooks() is None
 
 
 def start_of_repeated_pass() -> int | None:
@@ -242,3 +255,50 @@ def skip_frames_of(*functions: Callable[..., Any]) -> None:
 def run_without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a graph that Dynamo has for the function if its guards hold, and else the function."""
     return torch._dynamo.run(function)
+
+
+# Rebuilding a value in the backward pass
+
+current_backward_pass = _graph_task  # a number that no other pass has
+flatten = torch.utils._pytree.tree_flatten
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd has heard of a write to it."""
+    return tensor._version
+
+
+def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
+    """For what a backward pass runs. If a compiled function has called backward(), Dynamo would
+    start a graph in each of these, and in what they call."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it at the end of the backward pass that is running."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def traced_value(size: Any) -> int | None:
+    """What a symbolic size was when it was traced, with no guard. None if data decides it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def recompute_tags(policy: Any) -> dict[str, Any]:
+    """For the `meta` of a node of Dynamo's. All that is traced from it passes them to the
+    partitioner."""
+    return {"recompute": policy, "ac_graph_id": 0}
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """What is traced in here does not get those tags."""
+    meta = torch.fx.traceback.get_current_meta()
+    tags = {key: meta.pop(key) for key in recompute_tags(None) if key in meta}
+    try:
+        yield
+    finally:
+        meta.update(tags)

@@ -16,6 +16,7 @@ from torch import fx
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from torchnorm._core import compat
+from torchnorm.compiler import memory
 from torchnorm.compiler.fusion import Counts, Finding, fuse
 from torchnorm.compiler.norms import normalise
 from torchnorm.compiler.snapshot import snapshot
@@ -33,8 +34,10 @@ def _cache_key() -> dict[str, str]:
     return dict.fromkeys(names, hashlib.sha256(sources).hexdigest())
 
 
-def _inductor_defaults(inputs: Sequence[Any]) -> dict[str, Any]:
+def _inductor_defaults(inputs: Sequence[Any], save_memory: bool) -> dict[str, Any]:
     cacheable = compat.config_of("inductor").unsafe_marked_cacheable_functions
+    if save_memory:  # which only tags nodes, and the cache does not look at their tags
+        cacheable = cacheable | {memory.__name__: "tagged"}
     defaults: dict[str, Any] = {"unsafe_marked_cacheable_functions": cacheable | _cache_key()}
     # On a CPU Inductor always makes convolutions channels_last, but only in the forward graph. In
     # the backward one it transposes round each depthwise convolution, and it cannot fuse that into
@@ -78,13 +81,13 @@ def _graphs(graph: fx.GraphModule) -> list[fx.GraphModule]:
 
 
 def _inner_backend(
-    inputs: Sequence[Any], mode: str | None, options: dict[str, Any]
+    inputs: Sequence[Any], mode: str | None, options: dict[str, Any], save_memory: bool
 ) -> Callable[..., Any]:
     """Wrapped as torch.compile wraps it, so that `mode` and `options` mean what they do there."""
     inner = options.get("inner", "inductor")
-    rest = {key: value for key, value in options.items() if key != "inner"}
+    rest = {key: value for key, value in options.items() if key not in ("inner", "save_memory")}
     if inner == "inductor":
-        return compat.InductorBackend(mode, _inductor_defaults(inputs) | rest, None)
+        return compat.InductorBackend(mode, _inductor_defaults(inputs, save_memory) | rest, None)
     if inner is None:
         if rest:
             raise ValueError(f"options for an inner backend need one, got inner=None and {rest}")
@@ -113,8 +116,17 @@ def backend(
     """Turns each norm, with the add and the activation that follow it, into one fused call.
 
     options["inner"] compiles the result: "inductor" by default, any other backend of
-    torch.compile, or None to run it as it is. `mode` and the other options go to that backend.
+    torch.compile, or None to run it as it is. options["save_memory"] is as for `optimize`.
+    `mode` and the other options go to the inner backend.
     """
-    inner = _inner_backend(example_inputs, mode, options or {})
+    save_memory = (options or {}).get("save_memory", False)
+    if not isinstance(save_memory, bool):
+        raise TypeError(f"save_memory must be True or False, got {save_memory!r}")
+    inner = _inner_backend(example_inputs, mode, options or {}, save_memory)
     rewrite(graph)
+    if save_memory and inner is _run_as_it_is:
+        memory.rebuild_by_hooks(graph)
+        return memory.under_hooks(inner(graph, example_inputs))
+    if save_memory:
+        memory.rebuild_by_partitioner(graph)
     return inner(graph, example_inputs)

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchnorm._core import compat
-from torchnorm.compiler import nodes, rewrite
+from torchnorm.compiler import memory, nodes, rewrite
 
 # In force only during a call that traces.
 _DYNAMO_SETTINGS = {
@@ -56,6 +56,7 @@ class _Attempt:
 
     latest: types.SimpleNamespace  # the region's
     names: dict[int, str]  # of the region's modules, by id
+    save_memory: bool
     started: bool = False  # to run the graph
     refusal: str | None = None
 
@@ -69,7 +70,9 @@ def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
     if attempt.refusal:
         raise _Refusal(attempt.refusal)
     notes = {attempt.names.get(found.layer, ""): found.note() for found in rewrite(graph)}
-    forward = graph.forward
+    if attempt.save_memory:
+        memory.rebuild_by_hooks(graph)
+    forward = memory.under_hooks(graph.forward) if attempt.save_memory else graph.forward
 
     def run(*inputs: Any) -> Any:
         attempt.started, attempt.latest.notes = True, notes
@@ -93,8 +96,8 @@ def _objection(graph: fx.GraphModule) -> str | None:
 class Traces:
     """The graphs of one region."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, save_memory: bool) -> None:
+        self._name, self.save_memory = name, save_memory
         self.latest = types.SimpleNamespace(notes={})
         self._traces = self._calls = 0
         self._sizes: set[tuple[torch.Size, ...]] = set()
@@ -110,7 +113,7 @@ class Traces:
         return self.latest.notes
 
     def run(
-        self, module: nn.Module, args: Any, kwargs: Any, prepare: Callable[[nn.Module], object]
+        self, module: nn.Module, args: Any, kwargs: Any, prepare: Callable[..., object]
     ) -> tuple[str | None, Any]:
         """None and the call's result, or why it has not been run. `prepare` precedes a trace."""
         self._just_failed = None
@@ -127,7 +130,7 @@ class Traces:
             return self._failures[mode], None
         if self._traces >= _FREE_TRACES + self._calls // _CALLS_PER_FURTHER_TRACE:
             return "it needed a new trace for most calls", None
-        prepare(module)
+        prepare(module, self.save_memory)
         inside = list(module.named_modules())
         self._hooked = next(((n, m) for n, m in inside[1:] if compat.has_hooks(m)), None)
         if self._hooked:
@@ -138,7 +141,7 @@ class Traces:
                 self._failures[mode] = f"{name} is already compiled"
                 return self._failures[mode], None
 
-        attempt = _Attempt(self.latest, {id(m): name for name, m in inside})
+        attempt = _Attempt(self.latest, {id(m): name for name, m in inside}, self.save_memory)
         try:
             result = self._trace_and_run(attempt, module, args, kwargs)
         except Exception as error:
