@@ -30,7 +30,7 @@ inline constexpr int kAppliedAtOnce = [] {
 // A short formula needs several too, to hide the latency of its sums.
 template <class T, Epilogue E, class Pass>
 inline constexpr int kReducedAtOnce = [] {
-  if (Pass::kBackward) return kGeneral<E> || is_costly(kOnlyCurve<E>) ? kAppliedAtOnce<T, E> : 2;
+  if (Pass::kBackward) return kGeneral<E> || kOnlySmooth<E> ? kAppliedAtOnce<T, E> : 2;
   return kVectorBytes == 32 && !kGeneral<E> ? 4 : 2;
 }();
 
