@@ -291,7 +291,7 @@ def test_a_fault_in_the_pass_costs_only_speed(monkeypatch):
     monkeypatch.setattr("torchnorm.compiler.tracing.rewrite", lambda graph: 1 / 0)
     model, stock = twins(Block())
     assert_alike(model, stock)
-    assert "Dynamo cannot trace it" in notes(model)["bn"]
+    assert "division by zero" in notes(model)["bn"]
 
 
 def test_an_error_is_the_models_own_and_nothing_runs_twice():
@@ -305,6 +305,20 @@ def test_an_error_is_the_models_own_and_nothing_runs_twice():
         network.order[-1] = 3
     assert_alike(model, stock)
     assert notes(model) == FUSED
+
+
+def test_an_error_inside_a_block_of_another_mode_leaves_that_mode(capsys):
+    def between(m, x):
+        with torch.no_grad(), torch.autocast("cpu"):
+            return x[:, m.order]
+
+    model = twins(Network(between))[0]
+    model.order = torch.tensor([0, 1, 2, 9])
+    with pytest.raises(IndexError):
+        model(images())
+    assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+    assert notes(model) == FUSED and capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

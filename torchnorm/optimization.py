@@ -191,6 +191,7 @@ class _Region(_Attribute):
         # A checkpoint's second pass must save the same tensors as its first.
         if not (self.obstacle and compat.is_in_backward()):
             self.called_at = next(_clock)
+            self.obstacle = None  # if the graph raises
             self.obstacle, result = self.traces.run(self.module, args, kwargs, _install)
             if self.obstacle is None:
                 return result

@@ -59,3 +59,12 @@ def test_the_backend(name, caplog):
         torch.testing.assert_close(step(model, compiled(model), x), step(stock, stock, x))
     counts = [record.args[0] for record in caplog.records if record.name == "torchnorm.compiler"]
     assert sum(count.norms for count in counts) == sum(map(is_norm, model.modules()))
+
+
+def test_monais_tensors_keep_their_metadata():
+    model, stock, x = build("dynunet")
+    x = pytest.importorskip("monai.data").MetaTensor(x, meta={"patient": 7})
+    got, expected = step(model, torchnorm.optimize(model), x), step(stock, stock, x)
+    torch.testing.assert_close(got, expected)
+    assert type(got[0]) is type(expected[0]) and got[0].meta["patient"] == 7
+    assert all(note.startswith(("fused", "by itself:")) for note in fusion_notes(model).values())

@@ -231,8 +231,10 @@ HigherOrderOperator = torch._ops.HigherOrderOperator
 InductorBackend, OtherBackend = torch._TorchCompileInductorWrapper, torch._TorchCompileWrapper
 builtin_functions = torch._C._nn  # those of torch.nn.functional that are written in C++
 is_wrapped_by_torch_func = torch._C._functorch.is_functorch_wrapped_tensor
-leaves = torch.utils._pytree.tree_leaves
+leaves, map_leaves = torch.utils._pytree.tree_leaves, torch.utils._pytree.tree_map
 QUESTIONS = (_functorch_is_active,)  # that our layers ask, and Dynamo keeps in its graphs
+# What Dynamo records for `with torch.no_grad()` and `with torch.autocast()`.
+MODE_SWITCHES = (torch._C._set_grad_enabled, torch.amp.autocast_mode._enter_autocast)
 CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a checkpoint's graph
 
 

@@ -127,7 +127,8 @@ def require_served(keywords: dict[str, Any]) -> None:
     tensors = [t for t in (*call.operands, call.running.mean, call.running.var) if t is not None]
     if not all(map(is_plain, tensors)):
         raise LeftAlone("its tensors are not ordinary ones")
-    if not backends.serve(device := call.operands.input.device):
+    device = call.operands.input.device
+    if device.type == "meta" or not backends.serve(device):
         raise LeftAlone(f"the kernels do not run on {device}")
     try:  # torch takes a few calls that torchnorm refuses, such as a momentum of 2
         checks.check(call)

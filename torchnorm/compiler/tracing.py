@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchnorm._core import compat
-from torchnorm.compiler import memory, nodes, rewrite
+from torchnorm.compiler import memory, meta_tensors, nodes, rewrite
 
 # In force only during a call that traces.
 _DYNAMO_SETTINGS = {
@@ -24,6 +24,7 @@ _DYNAMO_SETTINGS = {
     "trace_numpy": False,  # or numpy's random numbers would be torch's
     "optimize_ddp": False,  # the graph runs eagerly, so gradients arrive one by one anyway
     "suppress_errors": False,
+    "use_lazy_graph_module": False,  # a lazy one prints a traceback of its own when it raises
     "recompile_limit": sys.maxsize,  # _FREE_TRACES takes their place
     "accumulated_recompile_limit": sys.maxsize,
 }
@@ -32,6 +33,7 @@ _ARGUMENTS = r"L\['(args|kwargs)'\]"  # as Dynamo names those of _enter
 # better left to the regions inside it.
 _FREE_TRACES, _CALLS_PER_FURTHER_TRACE = 12, 100
 
+_DEVICES = ("cpu", "cuda")
 _NO_GRAPH = "torchnorm: no graph"
 _serial_numbers = itertools.count()
 
@@ -73,12 +75,41 @@ def _backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[.
     if attempt.save_memory:
         memory.rebuild_by_hooks(graph)
     forward = memory.under_hooks(graph.forward) if attempt.save_memory else graph.forward
+    if any(node.target in compat.MODE_SWITCHES for node in graph.graph.nodes):
+        forward = _restoring_modes(forward)
 
     def run(*inputs: Any) -> Any:
         attempt.started, attempt.latest.notes = True, notes
         return forward(*inputs)
 
     return run
+
+
+def _restoring_modes(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """In a graph, `with torch.no_grad()` or autocast is two plain calls. An error between them,
+    such as running out of memory, would leave the caller in that mode."""
+
+    def run(*inputs: Any) -> Any:
+        grad, depth = torch.is_grad_enabled(), _autocast_depth()
+        casts = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
+        try:
+            return forward(*inputs)
+        except BaseException:
+            torch.set_grad_enabled(grad)
+            for device, enabled, dtype in casts:
+                torch.set_autocast_enabled(device, enabled)
+                torch.set_autocast_dtype(device, dtype)
+            while _autocast_depth() > depth:
+                if torch.autocast_decrement_nesting() == 0:
+                    torch.clear_autocast_cache()
+            raise
+
+    return run
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
 
 
 def _objection(graph: fx.GraphModule) -> str | None:
@@ -116,6 +147,9 @@ class Traces:
         self, module: nn.Module, args: Any, kwargs: Any, prepare: Callable[..., object]
     ) -> tuple[str | None, Any]:
         """None and the call's result, or why it has not been run. `prepare` precedes a trace."""
+        if sources := meta_tensors.among(args):
+            obstacle, result = self.run(module, meta_tensors.strip(args), kwargs, prepare)
+            return obstacle, meta_tensors.hand_on(sources, result)
         self._just_failed = None
         if self._hooked and compat.has_hooks(self._hooked[1]):
             return f"{self._hooked[0]} has a hook", None
@@ -189,4 +223,5 @@ def _copy_of_enter() -> Callable[..., Any]:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    cause = getattr(error, "inner_exception", error)  # if it was the graph pass that raised
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__
