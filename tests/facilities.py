@@ -27,7 +27,7 @@ def leaves(model, *inputs):
 
 def step(model, x, r, dy, call=None):
     inputs, wanted = leaves(model, x, r)
-    y = (call or model)(*inputs)
+    y = (model if call is None else call)(*inputs)
     y.backward(dy)
     return y, [t.grad for t in wanted]
 

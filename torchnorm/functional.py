@@ -4,10 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import handle_torch_function
 
-from torchnorm._core import activations, checks, reference, route
+from torchnorm._core import activations, checks, reference, route, saving
 from torchnorm._core.activations import Activation
 from torchnorm._core.call import UNTRACKED, Call, Operands, Running, Settings
 
@@ -155,9 +156,9 @@ def modulated(call: Call, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     if operands.weight is not None:
         weight = weight * operands.weight
     operands = operands._replace(weight=weight.contiguous(), bias=bias.contiguous())
-    if settings.groups is not None:
+    if settings.groups is not None and (is_dynamo_compiling() or not saving.has_lossy_hooks()):
         return route.run_checked(Call(operands, settings, running))
-    # The running statistics serve all samples alike, and so does their kernel.
+    # The kernel for running statistics serves all samples alike. For hooks, see saving.must_unfuse.
     z = route.run_checked(
         Call(Operands(input, mask=operands.mask), settings.without_activation(), running)
     )

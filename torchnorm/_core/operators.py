@@ -34,7 +34,6 @@ from torchnorm._core.call import (
 from torchnorm._core.tracking import Moments
 
 library = torch.library.Library("torchnorm", "DEF")
-RUNNING_NAMES = ("mean", "var", "batches")
 
 
 def forward(
@@ -56,8 +55,10 @@ def forward(
         *(input, weight, bias, *_flat(settings), residual, slopes, mask, stored.mean, stored.var),
         *(not input.is_contiguous() if gates else None, output, gathered, *(residual_norm or ())),
     )
-    if settings.batch_statistics and (running.mean is not None or running.batches is not None):
-        torch.ops.torchnorm.norm_track.default(moments, *running, offset, settings.groups)
+    buffers = [t for t in (running.mean, running.var, running.batches) if t is not None]
+    if settings.batch_statistics and buffers:
+        track = torch.ops.torchnorm.norm_track.default
+        track(moments, buffers, running.momentum, offset, settings.groups)
     return y, moments, bits if gates else None
 
 
@@ -231,13 +232,14 @@ def _describe_backward(
 
 def _track(
     statistics: Tensor,
-    mean: Tensor | None,
-    var: Tensor | None,
-    batches: Tensor | None,
+    buffers: list[Tensor],
     momentum: float | None,
     offset: Tensor | None = None,
     groups: int | None = None,
 ) -> None:
+    """`buffers` are the mean and the variance, the counter, or all three."""
+    mean, var, *_ = buffers if len(buffers) > 1 else (None, None)
+    batches = None if len(buffers) == 2 else buffers[-1]
     running = tracking.unless_repeated(Running(mean, var, batches, momentum))
     if running is UNTRACKED:
         return
@@ -276,4 +278,4 @@ def _define(
 
 _define("norm_forward", _forward, _describe_forward)
 _define("norm_backward", _backward, _describe_backward)
-_define("norm_track", _track, lambda **_: None, mutates=RUNNING_NAMES)
+_define("norm_track", _track, lambda **_: None, mutates=["buffers"])

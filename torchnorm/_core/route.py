@@ -55,7 +55,7 @@ def normalise(
         or has_torch_function(operands)
         or compat.is_watched()
         or settings.ranks
-        or (operands.slopes is not None and saving.has_lossy_hooks())
+        or saving.must_unfuse(settings.activation)
     ):
         try:
             way = _UNCHECKED_TWICE if twice else _UNCHECKED
@@ -142,10 +142,9 @@ def _run(call: Call, twice: bool = False) -> Any:
         counter.copy_(usual)
         return result
     elif (residual is not None and (residual.dtype, residual.shape) != (x.dtype, x.shape)) or (
-        operands.slopes is not None and not is_dynamo_compiling() and saving.has_lossy_hooks()
+        not is_dynamo_compiling() and saving.must_unfuse(settings.activation)
     ):
-        # Promotion and broadcasting are left to torch's own add. And the gradient of PReLU's
-        # slopes is found from the input, which would put some on the wrong side if it were rounded.
+        # Promotion and broadcasting are left to torch's own add.
         alone = operands._replace(residual=None, slopes=None)
         z = _run(Call(alone, settings.without_activation(), running))
         output = reference.epilogue(z, operands, settings)
@@ -293,6 +292,6 @@ def unpack_recorded(
 
 
 operators.library.define(
-    "norm" + torch.library.infer_schema(unpack_recorded, mutates_args=operators.RUNNING_NAMES)
+    "norm" + torch.library.infer_schema(unpack_recorded, mutates_args=("mean", "var", "batches"))
 )
 operators.library.impl("norm", unpack_recorded, "CompositeImplicitAutograd")

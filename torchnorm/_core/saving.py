@@ -7,6 +7,7 @@ not survive that. They stay on the node, unless the hooks are known to give back
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchnorm._core import activations, compat
@@ -14,11 +15,21 @@ from torchnorm._core.call import Operands, Saved, Settings
 
 # The modules whose hooks give back what they were given, and want to be given everything.
 EXACT_HOOKS = {"torch.utils.checkpoint"}
+# Those whose hooks keep the values, if not the layout: torch's own offloading.
+_LOSSLESS_HOOKS = {None, "torch.autograd.graph"}
+# With gates, these activations' derivatives do not depend on anything that a hook sees.
+_SAFE_FROM_HOOKS = (activations.PIECEWISE | {"identity"}) - {"prelu"}
 
 
 def has_lossy_hooks() -> bool:
     module = compat.hooks_module()
-    return module is not None and module not in EXACT_HOOKS
+    return module not in _LOSSLESS_HOOKS and module not in EXACT_HOOKS
+
+
+def must_unfuse(activation: str) -> bool:
+    """Whether the activation has to keep its own argument, as torch's does. Found again from an
+    input that a hook has rounded, that would be the further off the larger the input's mean."""
+    return activation not in _SAFE_FROM_HOOKS and has_lossy_hooks()
 
 
 def keep(
@@ -49,6 +60,8 @@ def keep(
         if fixed:
             kept = None
     if compat.hooks_module() in EXACT_HOOKS:
+        # In one dtype on every route, since a checkpoint compares its two passes.
+        statistics = statistics.view(torch.int64)
         ctx.save_for_backward(
             kept, weight, bias, residual, slopes, mask, rectified, statistics, gates
         )

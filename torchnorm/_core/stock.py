@@ -91,6 +91,7 @@ class NormaliseAcrossRanks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         saved, wanted = saving.restore(ctx), Wanted._make(ctx.needs_input_grad)
+        saved = saved._replace(statistics=saved.statistics.view(torch.float64))
         if not ctx.by_torch or torch.is_grad_enabled():
             return second_order.backward(saved, ctx.settings, wanted, grad)
         return _backward_across_ranks(saved, ctx.settings, wanted, grad)
