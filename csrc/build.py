@@ -166,6 +166,7 @@ def cpu_library(instruction_set: str) -> Library:
 def bindings_library(architectures: Sequence[str]) -> Library:
     headers = (torch_folder() / "include", pybind11.get_include(), sysconfig.get_path("include"))
     command = cxx_command(
+        "-DNDEBUG",  # or pybind11 asks for Python's lock at every reference count
         f"-DTORCH_TARGET_VERSION={2 << 56 | 10 << 48:#x}",
         f'-DTN_CUDA_ARCHITECTURES="{" ".join(architectures)}"',
         *(f"-isystem{folder}" for folder in headers),

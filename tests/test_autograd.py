@@ -220,3 +220,27 @@ def test_a_transform_may_capture_the_running_statistics(transform):
         return call(torch.randn(5, 3)), mean, var
 
     torch.testing.assert_close(results(torchnorm.functional), results(nn.functional))
+
+
+@pytest.mark.parametrize("mode", ["train", "group"])
+def test_third_derivatives(mode):
+    call, leaves = problem("cpu", mode, (3, 4, 2))
+
+    def slopes(*leaves):
+        return torch.autograd.grad(call(*leaves).sin().sum(), leaves, create_graph=True)
+
+    assert gradgradcheck(slopes, leaves, fast_mode=True, check_batched_grad=True)
+
+
+def test_a_subclass_that_only_carries_metadata_runs_on_the_kernels():
+    from torchvision import tv_tensors
+
+    class Tagged(torch.Tensor):
+        pass
+
+    x = torch.randn(2, 4, 3, 3)
+    for given in (x.as_subclass(Tagged), tv_tensors.Image(x)):
+        with torch.profiler.profile() as profile:
+            y = torchnorm.BatchNorm2d(4)(given)
+        assert "torchnorm::forward" in {event.name for event in profile.events()}
+        assert type(y) is type(nn.BatchNorm2d(4)(given))

@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -208,3 +209,27 @@ def test_neither_timm_nor_dynamo_is_imported():
         "print(sorted({'timm', 'torch._dynamo'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_converting_nothing_warns_with_the_reasons():
+    with pytest.warns(UserWarning, match=r"converted nothing:\n0 .*Doubled +a subclass"):
+        torchnorm.convert(nn.Sequential(Doubled(4)))
+    with pytest.warns(UserWarning, match="the model has no normalisation layer"):
+        torchnorm.convert(nn.Linear(2, 2))
+
+
+def test_every_batch_norm_is_one_of_torchs_public_classes():
+    layers = [torchnorm.BatchNorm(3), torchnorm.SyncBatchNorm(3)]
+    for layer in (*layers, *torchnorm.convert(every_layer(), sync=True)[::2]):
+        kinds = [nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d]
+        assert sum(isinstance(layer, kind) for kind in kinds) == 1
+        assert isinstance(layer, torchnorm.BatchNorm)
+
+
+def test_a_model_that_was_pickled_by_a_release():
+    stored = torch.load(Path(__file__).parent / "released/converted-model.pt", weights_only=False)
+    model, x = stored["model"], stored["x"]
+    torch.testing.assert_close(model(x), stored["output"])
+    assert all(entry.converted for entry in torchnorm.report(model))
+    model.train()(x).sum().backward()
+    assert b"torchnorm" not in pickle.dumps(torchnorm.revert(model))

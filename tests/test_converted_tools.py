@@ -11,7 +11,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from torch.optim import swa_utils
 
 import torchnorm
-from tests.training import assert_trains_alike, kernel_calls, randomised, small_network
+from tests.training import assert_trains_alike, compiled, kernel_calls, randomised, small_network
 
 
 def images(dtype=torch.float64):
@@ -131,3 +131,41 @@ def test_onnx_export_runs_in_onnxruntime(twins, source, dynamo, tmp_path):
     torch.onnx.export(model, (x,), tmp_path / "model.onnx", input_names=["x"], dynamo=dynamo)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+def test_quantisation_stops_and_names_revert(twins):
+    from torch.ao import quantization
+    from torch.ao.quantization.quantize_fx import prepare_qat_fx
+
+    (model, stock), x = (twin.float() for twin in twins), images(torch.float32)
+
+    def prepared(model):
+        mapping = quantization.get_default_qat_qconfig_mapping()
+        return prepare_qat_fx(copy.deepcopy(model), mapping, (x,)).code
+
+    with pytest.raises(TypeError, match=r"torchnorm\.revert"):
+        prepared(model)
+    eager = copy.deepcopy(model)
+    eager.qconfig = quantization.get_default_qat_qconfig()
+    with pytest.raises(TypeError, match=r"torchnorm\.revert"):
+        quantization.prepare_qat(eager)
+    quantization.quantize_dynamic(model)  # which concerns only the linear layers
+    assert prepared(torchnorm.revert(model)) == prepared(stock)
+
+
+@pytest.mark.parametrize("way", ["convert", "backend"])
+def test_inductors_freezing_gets_torchs_norm_to_fold(way):
+    torch.compiler.reset()
+    stock, x = small_network()[:3].eval(), images(torch.float32)
+    model = copy.deepcopy(stock)
+    if way == "convert":
+        call = torch.compile(torchnorm.convert(model), backend="aot_eager")
+    else:
+        call = compiled(model, "aot_eager")
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        torch.testing.assert_close(call(x), stock(x))
+        with torch.profiler.profile() as profile:
+            call(x)
+    names = " ".join(event.name for event in profile.events())
+    assert "aten::_native_batch_norm" in names and "torchnorm::" not in names

@@ -60,7 +60,9 @@ def test_no_bias(make):
 
 
 @pytest.mark.parametrize(
-    "name", [*NAMES, "SyncBatchNorm", "GroupNorm", "functional.batch_norm", "functional.group_norm"]
+    "name",
+    [*NAMES, "SyncBatchNorm", "GroupNorm", "InstanceNorm2d"]
+    + [f"functional.{kind}_norm" for kind in ("batch", "group", "instance")],
 )
 def test_signatures_start_as_torchs(name):
     def parameters(package):

@@ -119,3 +119,17 @@ def test_changing_the_memory_format(device, dtype, set_threads):
         x.half().float() if dtype.itemsize == 2 else x.half(),
     ):
         assert not _C.transpose_into(unserved, channels_last(x))
+
+
+def test_strides_on_axes_of_size_one_give_torchs_layout():
+    for shape in [(1, 8, 5, 6), (3, 8, 1, 6), (3, 8, 5, 1)]:
+        for order in itertools.permutations(range(4)):
+            x = torch.empty_permuted(shape, order).normal_()
+            for make in (lambda p: p.GroupNorm(2, 8), lambda p: p.BatchNorm2d(8)):
+                ours, theirs = make(torchnorm)(x), make(nn)(x)
+                assert ours.is_contiguous() == theirs.is_contiguous()
+                assert ours.is_contiguous() or ours.stride() == theirs.stride()
+
+
+def test_an_empty_input_of_one_dimension():
+    assert torchnorm.functional.batch_norm(torch.empty(0), None, None, training=True).shape == (0,)

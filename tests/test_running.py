@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchnorm
-from tests.conftest import on_each_device
+from tests.conftest import on_each_device, only_on
 from tests.oracle import random
 
 
@@ -122,3 +122,96 @@ def test_a_graph_that_saved_a_buffer_notices_its_update():
     layer(torch.randn(5, 3))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+@on_each_device
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("how", ["untracked", "eval", "no momentum"])
+def test_a_wrapper_that_leaves_the_update_to_its_second_pass(device, how, reentrant):
+    layer, passes = torchnorm.BatchNorm1d(2, device=device), []
+
+    def block(x):
+        first = len(passes) % 2 == 0
+        passes.append(first)
+        layer.track_running_stats = not (first and how == "untracked")
+        layer.momentum = 0.0 if first and how == "no momentum" else 0.5
+        layer.train(not (first and how == "eval"))
+        return layer(x).sin()
+
+    x = torch.tensor([[6.0, -1.0], [10.0, -3.0], [8.0, -2.0]], device=device, requires_grad=True)
+    for expected in ([4.0, -1.0], [6.0, -1.5]):
+        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+        assert layer.running_mean.tolist() == expected
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_forward_pass_in_a_backward_hook_is_a_first_one(reentrant):
+    layer, x = torchnorm.BatchNorm1d(2), torch.randn(5, 2, requires_grad=True)
+    y = checkpoint(layer, x, use_reentrant=reentrant)
+    y.register_hook(lambda grad: layer(grad) * 0 + grad)
+    y.sum().backward()
+    assert layer.num_batches_tracked == 2
+
+
+@only_on("best", "emulated-any", "reference", "stock")
+def test_a_skipped_batch_is_left_out_of_the_whole_cumulative_average(device):
+    layer = torchnorm.BatchNorm1d(2, momentum=None, device=device)
+    layer(torch.tensor([[float("inf"), 1.0], [11.0, 5.0]], device=device))
+    layer(torch.tensor([[9.0, 19.0], [11.0, 21.0]], device=device))
+    assert (layer.running_mean.tolist(), layer.num_batches_tracked) == ([10, 20], 1)
+
+
+def assigned(layer, dtype):
+    layer.load_state_dict(nn.BatchNorm1d(1, dtype=dtype).state_dict(), assign=True)
+    return layer
+
+
+def cast_from_outside(layer, dtype):
+    """As FSDP's buffer_dtype does."""
+    for buffer in (layer.running_mean, layer.running_var):
+        buffer.data = buffer.to(dtype)
+    return layer
+
+
+WAYS_TO_HALF = {
+    "to": lambda dtype: torchnorm.BatchNorm1d(1).to(dtype),
+    "type": lambda dtype: nn.Sequential(torchnorm.SyncBatchNorm(1)).type(dtype)[0],
+    "constructor": lambda dtype: torchnorm.BatchNorm(1, dtype=dtype),
+    "convert": lambda dtype: torchnorm.convert(nn.BatchNorm1d(1, dtype=dtype)),
+    "assigned": lambda dtype: assigned(torchnorm.BatchNorm1d(1), dtype),
+    "from outside": lambda dtype: cast_from_outside(torchnorm.BatchNorm1d(1), dtype),
+    "instance": lambda dtype: torchnorm.InstanceNorm1d(1, track_running_stats=True).to(dtype),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("way", WAYS_TO_HALF)
+def test_the_statistics_of_a_half_layer_neither_stall_nor_overflow(way, dtype):
+    layer, x = WAYS_TO_HALF[way](dtype), torch.tensor([[[-984.0, 1064.0]]], dtype=dtype)
+    layer.momentum = 0.05
+    for _ in range(200):
+        layer(x)
+    assert layer.running_mean.item() == pytest.approx(40, rel=1e-3)
+    assert layer.running_var.item() == pytest.approx(2 * 1024**2, rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_half_layer_still_loads_folds_exports_and_reverts():
+    model = nn.Sequential(nn.Conv2d(2, 3, 1), torchnorm.BatchNorm2d(3))
+    x = torch.randn(4, 2, 5, 5)
+    model(x)
+    exact, x = model[1].running_mean.clone(), x.bfloat16()
+    assert torch.equal(model.bfloat16().eval()[1].running_mean, exact)
+    stock = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm2d(3)).bfloat16().eval()
+    stock.load_state_dict(model.state_dict())
+    others = [
+        stock,
+        nn.utils.fuse_conv_bn_eval(*model),
+        torch.export.export(model, (x,)).module(),
+        torch.jit.script(model),
+        torchnorm.revert(copy.deepcopy(model)),
+    ]
+    for other in others:
+        torch.testing.assert_close(other(x), model(x), rtol=0.02, atol=0.02)
+    model.load_state_dict(stock.state_dict())
+    assert model[1].running_mean.dtype == torch.float32

@@ -21,6 +21,7 @@ from tests.ranks import TIMEOUT, World
 UNEVEN = (5, 1, 0, 3)
 ALIKE = ("best",) * 4
 MIXED = ("reference", "baseline", "reference", "best")
+STOCK = ("stock", "stock", "stock", "best")
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +115,11 @@ def test_uneven_ranks(world, paths, dtype, activation, fused):
     world.run(compare, UNEVEN, paths, dtype, activation, fused)
 
 
+@pytest.mark.parametrize(("activation", "fused"), [(None, False), ("silu", False), ("relu", True)])
+def test_ranks_on_torchs_kernels(world, activation, fused):
+    world.run(compare, UNEVEN, STOCK, torch.float64, activation, fused)
+
+
 def compiled(rank, inner):
     torch.compiler.reset()
     compare(
@@ -134,6 +140,8 @@ def test_compiles_whole(world, inner):
 
 def subgroups(rank):
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+    layer = torchnorm.SyncBatchNorm(6, process_group=groups[rank % 2])
+    assert copy.deepcopy(layer).process_group is layer.process_group  # as a moving average does
     torch.manual_seed(rank % 2)
     compare(rank // 2, (2, 3), ALIKE, torch.float32, None, False, group=groups[rank % 2])
     with pytest.raises(ValueError, match="process_group"):
@@ -191,7 +199,7 @@ def penalty(rank, paths):
     torch.testing.assert_close(actual, (expected[0].split(UNEVEN)[rank], expected[1]))
 
 
-@pytest.mark.parametrize("paths", [ALIKE, MIXED], ids=["alike", "mixed"])
+@pytest.mark.parametrize("paths", [ALIKE, MIXED, STOCK], ids=["alike", "mixed", "stock"])
 def test_double_backward(world, paths):
     world.run(penalty, paths)
 

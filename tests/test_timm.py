@@ -19,6 +19,7 @@ LAYERS = {
 }
 each_layer = pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 FUSED = ["relu", "relu6", "silu", "gelu", "gelu_tanh", "hard_swish", "sigmoid", "identity"]
+FUSED += ["mish", "elu", "prelu"]
 FUSED += [timm.layers.activations.Swish, timm.layers.activations.HardSwish]
 
 
@@ -36,8 +37,7 @@ def efficientnet(**keywords):
     [
         *(({"act_layer": name}, "is fused") for name in FUSED),
         ({"act_layer": "leaky_relu", "act_kwargs": {"negative_slope": 0.3}}, "is fused"),
-        ({"act_layer": "mish"}, "the kernels do not have it"),
-        ({"act_layer": "prelu"}, "the kernels do not have it"),
+        ({"act_layer": "tanh"}, "the kernels do not have it"),
         ({"act_layer": "gelu", "drop_layer": nn.Dropout}, "`drop` comes before it"),
     ],
     ids=str,

@@ -31,10 +31,7 @@ class Borrowed {
     borrow();
     check(tensor_.device.device_type == kDLCPU || is_cuda(), Reason::kDevice);
     check(call_method<"is_neg">(object_).ptr() == Py_False, Reason::kType);
-    // A freed storage leaves a tensor its shape, and a null pointer plus its offset.
-    const auto offset = call_method<"storage_offset">(object_).cast<uintptr_t>();
-    check(reinterpret_cast<uintptr_t>(data()) > offset * (tensor_.dtype.bits / 8) || numel() == 0,
-          Reason::kFreed);
+    check(!is_freed(), Reason::kFreed);
   }
 
   // One that torch has just made, which needs no checks.
@@ -73,6 +70,15 @@ class Borrowed {
   }
 
  private:
+  // A freed storage leaves a tensor its shape, and a null pointer plus its offset.
+  bool is_freed() const {
+    constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
+    const auto address = reinterpret_cast<uintptr_t>(data());
+    if (address > kLargestOffset || numel() == 0) return false;
+    const auto offset = call_method<"storage_offset">(object_).cast<uintptr_t>();
+    return address <= offset * (tensor_.dtype.bits / 8);
+  }
+
   void borrow() {
     static const auto* const exchange =
         py::capsule(Torch::get().tensor.attr("__dlpack_c_exchange_api__"))

@@ -68,7 +68,10 @@ inline py::object new_like_input(const Arguments& arguments) {
 
 template <class Pass>
 void run_unlocked(const Pass& pass, const Arguments& arguments) {
-  const py::gil_scoped_release unlocked;
+  // Letting go of Python's lock takes as long as the CPU's kernels do over so few elements.
+  constexpr int64_t kFewElements = 4096;
+  std::optional<py::gil_scoped_release> unlocked;
+  if (arguments.input().is_cuda() || pass.shape.elements() > kFewElements) unlocked.emplace();
   run(pass, arguments.input().is_cuda(), arguments.input().device());
 }
 

@@ -25,6 +25,7 @@ from torchnorm._core.call import (
     Saved,
     Settings,
     Wanted,
+    make,
 )
 
 
@@ -43,7 +44,8 @@ class Way(NamedTuple):
 
 def normalise(operands: Operands, settings: Settings, running: Running, way: Way) -> Any:
     """The output, or the pair that `way` asks for."""
-    if settings.batch_statistics and running is not UNTRACKED and way.passes is kernels:
+    updates = settings.batch_statistics and running is not UNTRACKED
+    if updates and way.passes is kernels and not compat.is_outside_checkpoints():
         running = tracking.unless_repeated(running)  # the operators ask when they run
     input, weight, bias, residual, slopes, offset, _ = operands
     if torch.is_grad_enabled() and compat.any_requires_grad(*operands):
@@ -92,7 +94,7 @@ class Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Any:
         operands, settings, running, way = inputs[-1]
-        ctx.wanted = wanted = Wanted._make(ctx.needs_input_grad)
+        ctx.wanted = wanted = make(Wanted, ctx.needs_input_grad)
         ctx.passes = way.passes
         fixed = not (settings.batch_statistics or wanted.weight or wanted.slopes)
         gated = not wanted.slopes and saving.needs_gates(operands, settings, fixed)
@@ -130,7 +132,9 @@ class Normalise(torch.autograd.Function):
             return _any_backward(saved, settings, wanted, passes, grad + other_grad, None)
         if unusual or wanted.offset or settings.ranks is not None:
             return _any_backward(saved, settings, wanted, passes, grad, other_grad)
-        return _first_order(saved, settings, wanted, passes, grad, other_grad)
+        if wanted.residual:
+            return _first_order(saved, settings, wanted, passes, grad, other_grad)
+        return passes.backward(saved, settings, wanted, grad)
 
 
 _apply = compat.quick_apply(Normalise)

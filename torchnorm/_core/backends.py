@@ -61,7 +61,7 @@ def look_for_collectives() -> None:
 
     gloo runs no kernels, and in a group of one no kernel waits for another process.
     """
-    for group, (backend, _) in compat.process_groups():
+    for group, (backend, _) in list(compat.process_groups.items()):
         if backend != "gloo" and group.size() > 1:
             return _C.expect_collectives()
 

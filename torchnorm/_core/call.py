@@ -1,8 +1,12 @@
 """The named values that describe one call. The native code reads them by these names too."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+# make(Operands, (input, weight, ...)), with every field, spares the constructor's Python. On a
+# small input a step's time goes by the number of Python calls.
+make: Any = tuple.__new__
 
 
 class Operands(NamedTuple):

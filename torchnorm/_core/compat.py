@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -45,6 +45,7 @@ def is_in_torch_func() -> bool:
     return _functorch_is_active()
 
 
+without_function_modes = torch._C.DisableTorchFunction
 outside_torch_func = torch._C._DisableFuncTorch
 
 
@@ -85,6 +86,7 @@ backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 next_sequence_number = torch._C._autograd._get_sequence_nr  # that this thread gives to a node
 _graph_task = torch._C._current_graph_task_id
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+increment_versions = torch._C._increment_version  # less the public one's Python
 
 
 def quick_apply(function: Any) -> Callable[..., Any]:
@@ -157,12 +159,20 @@ def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
     return module.weight, module.bias  # pruning, parametrisations and sharding move them
 
 
-def running_buffers(module: nn.Module) -> tuple[Any, Any, Any]:
-    """The mean, the variance and the count of batches, as quickly."""
-    buffers = module._buffers
-    if "running_mean" in buffers and "running_var" in buffers and "num_batches_tracked" in buffers:
-        return buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
-    return module.running_mean, module.running_var, module.num_batches_tracked
+def batch_norm_tensors(module: nn.Module) -> tuple[Any, Any, Any, Any, Any]:
+    """Those two, the running mean and variance, and the count of batches, as quickly."""
+    parameters, buffers = module._parameters, module._buffers
+    try:
+        return (
+            parameters["weight"],
+            parameters["bias"],
+            buffers["running_mean"],
+            buffers["running_var"],
+            buffers["num_batches_tracked"],
+        )
+    except KeyError:
+        weight, bias = weight_and_bias(module)
+        return weight, bias, module.running_mean, module.running_var, module.num_batches_tracked
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
@@ -173,11 +183,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 # Distributed
 
 
-def process_groups() -> Iterable[tuple[Any, tuple[str, Any]]]:
-    """Each group of this process, with a pair whose first is the name of its backend."""
-    if not torch.distributed.is_available():
-        return ()
-    return torch.distributed.distributed_c10d._pg_map.items()
+# Each group of this process, with a pair whose first is the name of its backend.
+process_groups: dict[Any, tuple[str, Any]] = (
+    torch.distributed.distributed_c10d._pg_map if torch.distributed.is_available() else {}
+)
 
 
 # The functional collectives, which trace, and which torch.compile keeps in order.

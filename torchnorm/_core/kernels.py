@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from torchnorm import _C
 from torchnorm._core import backends, compat, layout
@@ -58,7 +57,7 @@ def forward(
         gathered: the statistics of all ranks, which take the place of the input's own.
         rebuilt_from: the statistics of an earlier call, whose output this gives again to the bit.
     """
-    if backends.has_cuda:
+    if compat.process_groups:
         backends.look_for_collectives()
     run = _profiled_forward if compat.is_profiling() else _C.forward
     results = run(
@@ -76,11 +75,8 @@ def forward(
     )
     if running is not UNTRACKED and settings.batch_statistics:  # autograd must hear of the writes
         mean, var, batches, _ = running
-        if mean is not None:
-            written: Any = (mean, var) if batches is None else (mean, var, batches)
-            increment_version(written)
-        elif batches is not None:
-            increment_version(batches)
+        written = () if mean is None else (mean, var)
+        compat.increment_versions(written if batches is None else (*written, batches))  # type: ignore[arg-type]
     return results
 
 

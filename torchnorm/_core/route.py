@@ -42,6 +42,7 @@ from torchnorm._core.call import (
     Settings,
 )
 
+_ABSENT_OR_PLAIN = {type(None), *layout.PLAIN}
 _UNCHECKED = Way(checked=False)
 _UNCHECKED_TWICE = Way(checked=False, twice=True)
 
@@ -55,17 +56,16 @@ def normalise(
         or has_torch_function(operands)
         or compat.is_watched()
         or settings.ranks
-        or saving.must_unfuse(settings.activation)
+        or (settings.activation not in saving.SAFE_FROM_HOOKS and saving.has_lossy_hooks())
     ):
         try:
             way = _UNCHECKED_TWICE if twice else _UNCHECKED
             return autograd.normalise(operands, settings, running, way)
         except _C.Refusal:
             pass  # nothing has changed, and the long way round removes the reason or words it
-    call = Call(operands, settings, running)
-    if _is_overridden(operands):
-        return handle_torch_function(_norm, operands, *operands, settings, running, twice, False)
-    return _run(checks.check(call), twice)
+    if not _is_recorded() and has_torch_function(operands):
+        return _overridden(operands, settings, running, twice, checked=False)
+    return _run(checks.check(Call(operands, settings, running)), twice)
 
 
 def normalise_in_place(operands: Operands, settings: Settings, running: Running) -> Tensor:
@@ -79,22 +79,28 @@ def normalise_in_place(operands: Operands, settings: Settings, running: Running)
 
 def run_checked(call: Call, twice: bool = False) -> Any:
     """As normalise, for a call that checks.check has returned."""
-    operands, settings, running = call
-    if _is_overridden(operands):
-        return handle_torch_function(_norm, operands, *operands, settings, running, twice, True)
+    if not _is_recorded() and has_torch_function(call.operands):
+        return _overridden(*call, twice, checked=True)
     return _run(call, twice)
 
 
-def _is_overridden(operands: Operands) -> bool:
-    """Whether a mode or a subclass is to wrap the call, as it would one of torch's functions."""
-    return not _is_recorded() and has_torch_function(operands)
+def _overridden(
+    operands: Operands, settings: Settings, running: Running, twice: bool, checked: bool
+) -> Any:
+    """A subclass gets to wrap the call, as it would one of torch's functions. A function mode, such
+    as a default device, has nothing to say to the kernels."""
+    arguments = (*operands, settings, running, twice, checked)
+    if not _ABSENT_OR_PLAIN.issuperset(map(type, operands)):
+        return handle_torch_function(_norm, operands, *arguments)
+    with compat.without_function_modes():
+        return _norm(*arguments)
 
 
 def _norm(*arguments: Any) -> Any:
     """A call with its tensors first, where a __torch_function__ looks for them."""
     *operands, settings, running, twice, checked = arguments
-    call = Call(Operands(*operands), settings, running)
-    return run_checked(call, twice) if checked else normalise(*call, twice)
+    call = (Operands._make(operands), settings, running)
+    return run_checked(Call(*call), twice) if checked else normalise(*call, twice)
 
 
 def _is_recorded() -> bool:

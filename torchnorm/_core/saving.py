@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from torchnorm._core import activations, compat
-from torchnorm._core.call import Operands, Saved, Settings
+from torchnorm._core.call import Operands, Saved, Settings, make
 
 # The modules whose hooks give back what they were given, and want to be given everything.
 EXACT_HOOKS = {"torch.utils.checkpoint"}
 # Those whose hooks keep the values, if not the layout: torch's own offloading.
 _LOSSLESS_HOOKS = {None, "torch.autograd.graph"}
 # With gates, these activations' derivatives do not depend on anything that a hook sees.
-_SAFE_FROM_HOOKS = (activations.PIECEWISE | {"identity"}) - {"prelu"}
+SAFE_FROM_HOOKS = (activations.PIECEWISE | {"identity"}) - {"prelu"}
 
 
 def has_lossy_hooks() -> bool:
@@ -29,7 +29,7 @@ def has_lossy_hooks() -> bool:
 def must_unfuse(activation: str) -> bool:
     """Whether the activation has to keep its own argument, as torch's does. Found again from an
     input that a hook has rounded, that would be the further off the larger the input's mean."""
-    return activation not in _SAFE_FROM_HOOKS and has_lossy_hooks()
+    return activation not in SAFE_FROM_HOOKS and has_lossy_hooks()
 
 
 def keep(
@@ -72,7 +72,7 @@ def keep(
 
 
 def restore(ctx: Any) -> Saved:
-    saved = Saved._make(ctx.saved_tensors + ctx.exact + ctx.layout)
+    saved = make(Saved, ctx.saved_tensors + ctx.exact + ctx.layout)
     if not compat.backward_keeps_graph():  # autograd lets go of the others itself
         ctx.exact = None
     return saved

@@ -36,8 +36,6 @@ def unless_repeated(running: Running) -> Running:
     Only torch.utils.checkpoint is known to repeat. Other wrappers may leave the update to their
     second pass, and a forward pass in a backward hook may be a first one.
     """
-    if compat.is_outside_checkpoints():
-        return running
     buffer = running.batches if running.mean is None else running.mean
     if not isinstance(buffer, Tensor) or compat.is_in_torch_func():
         return running
@@ -71,7 +69,7 @@ def pool(moments: Moments, channels: int) -> Moments:
 
 def track(moments: Moments, running: Running) -> None:
     """Updates the running statistics if this pass is to, with no host synchronisation."""
-    if not torch.compiler.is_compiling():
+    if not (torch.compiler.is_compiling() or compat.is_outside_checkpoints()):
         running = unless_repeated(running)
     if running.mean is None and running.batches is None:
         return

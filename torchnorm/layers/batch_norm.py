@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchnorm._core import activations, compat, route
-from torchnorm._core.call import UNTRACKED, Operands, Ranks, Running, Settings
+from torchnorm._core.call import UNTRACKED, Operands, Ranks, Running, Settings, make
 from torchnorm.layers.base import (
     HALF,
     ActivationArgument,
@@ -62,21 +62,24 @@ class BatchNormLayer(TrackingLayer, compat.BatchNormBase):
         else:
             if isinstance(input, Tensor):
                 self._check_input_dim(input)
-            weight, bias = compat.weight_and_bias(self)
-            mean, var, batches = compat.running_buffers(self)
+            weight, bias, mean, var, batches = compat.batch_norm_tensors(self)
             running, batch_statistics = UNTRACKED, True
             if not self.training:
-                running, batch_statistics = Running(mean, var), mean is None and var is None
+                running = make(Running, (mean, var, None, 0.0))
+                batch_statistics = mean is None and var is None
             elif self.track_running_stats:
                 if mean is not None and mean.dtype in HALF and not torch.compiler.is_compiling():
                     self._widen_statistics()  # FSDP, for one, casts buffers behind our back
                 momentum = 0.0 if self.momentum is None and batches is None else self.momentum
-                running = Running(mean, var, batches, momentum)
+                running = make(Running, (mean, var, batches, momentum))
             name, parameter, slopes = activations.parse(activation)
             ranks = self._ranks()
             return route.normalise(
-                Operands(input, weight, bias, residual, slopes, None, mask),
-                Settings(self.eps, batch_statistics, None, channel_dim, name, parameter, ranks),
+                make(Operands, (input, weight, bias, residual, slopes, None, mask)),
+                make(
+                    Settings,
+                    (self.eps, batch_statistics, None, channel_dim, name, parameter, ranks),
+                ),
                 running,
             )
 

@@ -60,7 +60,7 @@ class InstanceNormLayer(TrackingLayer, compat.InstanceNormBase):
             require_plain_call(activation, [residual, mask, scale, shift], channel_dim)
             return self._scripted(input)
         else:
-            weight, bias = compat.weight_and_bias(self)
+            weight, bias, mean, var, _ = compat.batch_norm_tensors(self)
             if not (activation is residual is mask is scale is shift is None and channel_dim == 1):
                 refuse_under_opacus(weight)
             unbatched = False
@@ -71,7 +71,6 @@ class InstanceNormLayer(TrackingLayer, compat.InstanceNormBase):
                     given = (input, residual, mask, scale, shift)
                     input, residual, mask, scale, shift = (_batched(value) for value in given)
                 self._check_channels(input, channel_dim)
-            mean, var, _ = compat.running_buffers(self)
             if mean is not None and not torch.compiler.is_compiling():
                 self._widen_statistics()  # FSDP, for one, casts buffers behind our back
             output = functional.instance_norm(
