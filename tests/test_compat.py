@@ -18,7 +18,7 @@ from torchnorm._core import compat
 
 
 def test_no_other_file_names_a_private_module_of_torchs():
-    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
+    private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\b\S* import .*\b_[a-zA-Z]")
     files = Path(torchnorm.__file__).parent.rglob("*.py")
     assert [path.name for path in files if private.search(path.read_text())] == ["compat.py"]
 

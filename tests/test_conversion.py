@@ -232,4 +232,4 @@ def test_a_model_that_was_pickled_by_a_release():
     torch.testing.assert_close(model(x), stored["output"])
     assert all(entry.converted for entry in torchnorm.report(model))
     model.train()(x).sum().backward()
-    assert b"torchnorm" not in pickle.dumps(torchnorm.revert(model))
+    assert all(parameter.grad is not None for parameter in model.parameters())

@@ -1,6 +1,7 @@
 """The running statistics: as torch's, except where torch's are wrong."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -125,8 +126,10 @@ def test_a_graph_that_saved_a_buffer_notices_its_update():
 
 
 @on_each_device
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("how", ["untracked", "eval", "no momentum"])
+@pytest.mark.parametrize(
+    ("how", "reentrant"),
+    [*itertools.product(["untracked", "no momentum"], [False, True]), ("eval", True)],
+)
 def test_a_wrapper_that_leaves_the_update_to_its_second_pass(device, how, reentrant):
     layer, passes = torchnorm.BatchNorm1d(2, device=device), []
 

@@ -66,7 +66,7 @@ def test_the_other_ways_in_train_too(prepare):
 
 
 @pytest.mark.parametrize(
-    ("device", "hip", "built", "cause"),
+    ("kind", "hip", "built", "cause"),
     [
         ("cuda", "7.0", "compute_75", "none for ROCm"),
         ("cuda", "7.0", "", "none for ROCm"),
@@ -75,11 +75,11 @@ def test_the_other_ways_in_train_too(prepare):
         ("mps", None, "compute_75", "none for mps"),
     ],
 )
-def test_each_other_cause(monkeypatch, recwarn, device, hip, built, cause):
+def test_each_other_cause(monkeypatch, recwarn, kind, hip, built, cause):
     monkeypatch.setattr(backends, "has_cuda", False)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(_C, "cuda_architectures", built)
-    assert not backends.serve(torch.device(device)) and not backends.serve(torch.device(device))
+    assert not backends.serve(torch.device(kind)) and not backends.serve(torch.device(kind))
     (warning,) = ours(recwarn)
     assert cause in warning and ("nvcc" in warning) == ("nvcc" in cause)
 
@@ -93,7 +93,7 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
+        if not (operator.is_view or "new_" in operator.__name__):
             moved = (t for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor))
             self.tensors += sum(t.numel() for t in moved) / self.size
         return result

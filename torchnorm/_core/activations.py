@@ -54,7 +54,7 @@ def parse(activation: Any) -> tuple[str, float, Tensor | None]:
         return activation, CURVES[activation].default, None
     kind = type(activation)
     if kind not in MODULES:
-        modules = ", ".join(f"nn.{module.__name__}" for module in MODULES)
+        modules = ", ".join(f"nn.{c.module.__name__}" for c in CURVES.values() if c.module)
         raise TypeError(
             f"activation must be a name or an instance of {modules}, got {activation!r}"
         )
@@ -63,7 +63,7 @@ def parse(activation: Any) -> tuple[str, float, Tensor | None]:
     name = MODULES[kind]
     attribute = CURVES[name].parameter
     parameter = float(getattr(activation, attribute)) if attribute else 0.0
-    return name, parameter, activation.weight if kind is nn.PReLU else None
+    return name, parameter, activation.weight if name == "prelu" else None
 
 
 def apply(z: Tensor, name: str, parameter: float, slopes: Tensor | None) -> Tensor:

@@ -43,14 +43,25 @@ from torchnorm._core.call import (
 )
 
 _ABSENT_OR_PLAIN = {type(None), *layout.PLAIN}
-_UNCHECKED = Way(checked=False)
-_UNCHECKED_TWICE = Way(checked=False, twice=True)
+# By whether the call has been checked, and whether its output comes twice.
+_DIRECT = [
+    [Way(checked=checked, twice=twice) for twice in (False, True)] for checked in (False, True)
+]
 
 
 def normalise(
-    operands: Operands, settings: Settings, running: Running = UNTRACKED, twice: bool = False
+    operands: Operands,
+    settings: Settings,
+    running: Running = UNTRACKED,
+    twice: bool = False,
+    checked: bool = False,
 ) -> Any:
-    """The output. With `twice`, a pair of aliases of it, which must not be changed in place."""
+    """The output.
+
+    Args:
+        twice: return two aliases of it, which must not be changed in place.
+        checked: the call is one that checks.check has returned, or is the package's own.
+    """
     if not (
         is_dynamo_compiling()
         or has_torch_function(operands)
@@ -59,13 +70,13 @@ def normalise(
         or (settings.activation not in saving.SAFE_FROM_HOOKS and saving.has_lossy_hooks())
     ):
         try:
-            way = _UNCHECKED_TWICE if twice else _UNCHECKED
-            return autograd.normalise(operands, settings, running, way)
+            return autograd.normalise(operands, settings, running, _DIRECT[checked][twice])
         except _C.Refusal:
             pass  # nothing has changed, and the long way round removes the reason or words it
     if not _is_recorded() and has_torch_function(operands):
-        return _overridden(operands, settings, running, twice, checked=False)
-    return _run(checks.check(Call(operands, settings, running)), twice)
+        return _overridden(operands, settings, running, twice, checked)
+    call = Call(operands, settings, running)
+    return _run(call if checked else checks.check(call), twice)
 
 
 def normalise_in_place(operands: Operands, settings: Settings, running: Running) -> Tensor:
@@ -78,10 +89,8 @@ def normalise_in_place(operands: Operands, settings: Settings, running: Running)
 
 
 def run_checked(call: Call, twice: bool = False) -> Any:
-    """As normalise, for a call that checks.check has returned."""
-    if not _is_recorded() and has_torch_function(call.operands):
-        return _overridden(*call, twice, checked=True)
-    return _run(call, twice)
+    """As normalise, for a call that needs no checks."""
+    return normalise(*call, twice, checked=True)
 
 
 def _overridden(
@@ -99,8 +108,7 @@ def _overridden(
 def _norm(*arguments: Any) -> Any:
     """A call with its tensors first, where a __torch_function__ looks for them."""
     *operands, settings, running, twice, checked = arguments
-    call = (Operands._make(operands), settings, running)
-    return run_checked(Call(*call), twice) if checked else normalise(*call, twice)
+    return normalise(Operands._make(operands), settings, running, twice, checked)
 
 
 def _is_recorded() -> bool:

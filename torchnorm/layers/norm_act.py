@@ -15,18 +15,19 @@ from torch import Tensor, nn
 
 from torchnorm import functional
 from torchnorm._core import compat
-from torchnorm._core.activations import MODULES, Activation
+from torchnorm._core.activations import MODULES
 from torchnorm.layers import families
 from torchnorm.layers.batch_norm import BatchNorm, BatchNorm2d
 from torchnorm.layers.frozen_batch_norm import FrozenBatchNorm2d
 from torchnorm.layers.group_norm import GroupNorm
 from torchnorm.layers.sync_batch_norm import SyncBatchNorm, SyncBatchNorm2d
 
-_TIMM_ACTIVATIONS: dict[type, str] = {
+MODULES |= {
     activations.GELU: "gelu",
     activations.GELUTanh: "gelu_tanh",
     activations.HardSwish: "hardswish",
     activations.Mish: "mish",
+    activations.PReLU: "prelu",
     activations.Sigmoid: "sigmoid",
     activations.Swish: "silu",
 }
@@ -46,14 +47,11 @@ class _NormAct(nn.Module):
         """Asked on every call, since hooks come and go."""
         if type(self.drop) is not nn.Identity:
             return "`drop` comes before it"
-        if type(self.act) not in MODULES and type(self.act) not in _TIMM_ACTIVATIONS:
+        if type(self.act) not in MODULES:
             return "the kernels do not have it"
         if _is_watched(self.drop) or _is_watched(self.act):
             return "`act` or `drop` has a hook"
         return None
-
-    def _activation(self) -> Activation:
-        return _TIMM_ACTIVATIONS.get(type(self.act), self.act)
 
     def fusion_note(self) -> str:
         name, reason = type(self.act).__name__, self._unfused_because()
@@ -69,7 +67,7 @@ class BatchNormAct2d(_NormAct, norm_act.BatchNormAct2d, BatchNorm2d):
         else:
             if self._unfused_because():
                 return self.act(self.drop(BatchNorm.forward(self, x)))
-            return BatchNorm.forward(self, x, self._activation())
+            return BatchNorm.forward(self, x, self.act)
 
 
 class SyncBatchNormAct2d(BatchNormAct2d, SyncBatchNorm2d):
@@ -97,7 +95,7 @@ class GroupNormAct(_NormAct, norm_act.GroupNormAct, GroupNorm):
             fused = not self._unfused_because()
             z = functional.group_norm(
                 *(x, self.num_groups, self.weight, self.bias, self.eps),
-                activation=self._activation() if fused else None,
+                activation=self.act if fused else None,
                 keep_dtype=narrow,
             )
             return z if fused else self.act(self.drop(z))
@@ -112,7 +110,7 @@ class FrozenBatchNormAct2d(_NormAct, norm_act.FrozenBatchNormAct2d, FrozenBatchN
         else:
             if self._unfused_because():
                 return self.act(self.drop(FrozenBatchNorm2d.forward(self, x)))
-            return FrozenBatchNorm2d.forward(self, x, self._activation())
+            return FrozenBatchNorm2d.forward(self, x, self.act)
 
 
 families.add(norm_act.BatchNormAct2d, BatchNormAct2d, SyncBatchNormAct2d)
