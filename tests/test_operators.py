@@ -1,4 +1,4 @@
-"""The operators in torch.ops.torchnorm, through which compilers and dispatch modes see the kernels."""
+"""The operators of torch.ops.torchnorm, which compilers and dispatch modes see."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A device that cannot run the kernels still trains, on torch's. The emulator pretends to be one."""
+"""A device that cannot run the kernels still trains, on torch's. The emulator plays one."""
 
 import contextlib
 import copy
@@ -15,8 +15,8 @@ from tests import emulator
 from tests.conftest import backend, only_on
 from tests.oracle import check, random
 from tests.training import assert_trains_alike, compiled, randomised, small_network
-from torchnorm import __main__ as self_check
 from torchnorm import _C
+from torchnorm import __main__ as self_check
 from torchnorm._core import backends, compat
 
 
