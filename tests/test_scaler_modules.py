@@ -48,9 +48,23 @@ def test_copies_and_unfitted_states(make):
     assert not scaler.is_fitted
 
 
+RELEASED = Path(__file__).with_name("released")
+
+
+def test_a_pickle_of_version_1_still_opens_and_goes_on():
+    sample = torch.load(RELEASED / "scalers-v1-pickled.pt", weights_only=False)
+    x = sample["x"]
+    for scaler, output, after_more in sample["fitted"]:
+        assert_near(scaler(x), output)
+        twin = type(scaler)(**scaler.get_params())
+        twin.load_state_dict(scaler.state_dict())
+        assert_near(twin.partial_fit(x[20:])(x), after_more)
+    assert not sample["unfitted"].is_fitted and sample["unfitted"].fit(x).n_features_in_ == 4
+
+
 def test_version_1_still_opens_and_goes_on():
     """The release that had version 1 wrote this file, and the outputs in it. Never replace it."""
-    sample = torch.load(Path(__file__).with_name("scalers-v1.pt"), weights_only=True)
+    sample = torch.load(RELEASED / "scalers-v1.pt", weights_only=True)
     x, rows = sample["x"], sample["fitted_rows"]
     assert len(sample["fits"]) == 6
     for fit in sample["fits"]:

@@ -148,6 +148,13 @@ def modulated(call: Call, scale: Tensor | None, shift: Tensor | None) -> Tensor:
         checks.matrix("scale", scale, input, axis)
         checks.matrix("shift", shift, input, axis)
 
+    # The kernel for running statistics serves all samples alike. For hooks, see saving.must_unfuse.
+    if settings.groups is None or (not is_dynamo_compiling() and saving.has_lossy_hooks()):
+        alone = operands._replace(residual=None, slopes=None)
+        z = route.run_checked(Call(alone, settings.without_activation(), running))
+        z = reference.scale_and_shift(z, Operands(z, scale, shift), axis).to(input.dtype)
+        return reference.epilogue(z, operands, settings)
+
     shape = (input.size(0), input.size(axis))
     weight = input.new_ones(shape, dtype=wide) if scale is None else scale.to(wide)
     bias = input.new_zeros(shape, dtype=wide) if shift is None else shift.to(wide)
@@ -156,14 +163,7 @@ def modulated(call: Call, scale: Tensor | None, shift: Tensor | None) -> Tensor:
     if operands.weight is not None:
         weight = weight * operands.weight
     operands = operands._replace(weight=weight.contiguous(), bias=bias.contiguous())
-    if settings.groups is not None and (is_dynamo_compiling() or not saving.has_lossy_hooks()):
-        return route.run_checked(Call(operands, settings, running))
-    # The kernel for running statistics serves all samples alike. For hooks, see saving.must_unfuse.
-    z = route.run_checked(
-        Call(Operands(input, mask=operands.mask), settings.without_activation(), running)
-    )
-    z = reference.scale_and_shift(z, operands, axis).to(input.dtype)
-    return reference.epilogue(z, operands, settings)
+    return route.run_checked(Call(operands, settings, running))
 
 
 def autocast_for_group_norm(

@@ -71,8 +71,22 @@ class FittedModule(nn.Module):
         _watch_for_ddp()
 
     def __setstate__(self, state: Any) -> None:
-        super().__setstate__(state)
+        if "_given" in state:
+            super().__setstate__(state)
+        else:
+            self._migrate_pickle(state)
         _watch_for_ddp()
+
+    def _migrate_pickle(self, state: Any) -> None:
+        """From one that holds a fit of format version 1."""
+        settings, fit = state["_settings"], state["_buffers"]
+        FittedModule.__init__(self, channel_dim=state["channel_dim"], **settings)
+        buffers = {name: t.to(fit["samples"].device) for name, t in self._buffers.items()}
+        super().__setstate__(state | {"_buffers": buffers, "_given": self._given})
+        del self.__dict__["_float32_serves"]
+        header = _stored.header(self._KIND, settings, state["feature_names_in_"])
+        stored = {**fit, **header, "format_version": torch.tensor(1)}
+        self._adopt(*_stored.read(stored, self._KIND, settings, self._SHAPES))
 
     # What a scaler defines.
 
