@@ -139,7 +139,7 @@ def cuda_units(command: tuple[str, ...]) -> list[Unit]:
     return [
         *(Unit(t, folder / "instances.cu", (*command, f"-DTN_ELEMENT={t}")) for t in ELEMENT_TYPES),
         Unit("backend", folder / "backend.cu", command),
-        Unit("plan", folder / "plan.cpp", cxx_command()),
+        Unit("plan", folder / "plan" / "planner.cpp", cxx_command()),
     ]
 
 

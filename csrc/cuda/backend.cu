@@ -2,6 +2,7 @@
 #include "common/backend.h"
 #include "cuda/diagnosis.h"
 #include "cuda/kernels.h"
+#include "cuda/plan/planner.h"
 
 namespace torchnorm::cuda {
 namespace {
@@ -17,7 +18,7 @@ void finalise_kernel(TN_KERNEL_ARGUMENT Pass pass, const Total* partials, int pa
   const Shape& shape = pass.shape;
   const int warps = block_threads() / kWarp, group = shape.group;
   const int64_t first = int64_t{block_index()} * warps, all = shape.samples * shape.channels;
-  merge_in_teams<kTermsInFlight>(
+  merge_each<kTermsInFlight>(
       smaller(warps, shape.sets() - first), group * parts,
       [&](int set, int term) {
         const int part = group == 1 ? term : term / group;
@@ -36,7 +37,7 @@ TN_KERNEL(kMaxThreads)
 void parameters_kernel(TN_KERNEL_ARGUMENT Backward pass, const Sums<double>* partials, int terms) {
   const int warps = block_threads() / kWarp;
   const int64_t first = int64_t{block_index()} * warps;
-  merge_in_teams<kTermsInFlight>(
+  merge_each<kTermsInFlight>(
       smaller(warps, pass.shape.channels - first), terms,
       [&](int i, int term) { return partials[term * pass.shape.channels + first + i]; },
       [&](int i, const Sums<double>& total) { pass.store_parameters(first + i, total); });

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/access.h"
+#include "cuda/merge.h"
 #include "cuda/staging.h"
-#include "cuda/teams.h"
 
 namespace torchnorm::cuda {
 
@@ -70,9 +70,9 @@ class Block {
 
     for (int reading = 1;; ++reading) {
       hand_in_sums();
-      sync_block();  // all terms are in before the teams add them
+      sync_block();  // all terms are in before they are added
       bool again = false;
-      merge_in_teams<4>(
+      merge_each<4>(
           tile_.channels, plan_.coverage.terms, [&](int i, int term) { return terms(i)[term]; },
           [&](int i, const Sums<A>& sums) {
             Coefficients<A>& c = coefficients()[i];
@@ -89,7 +89,7 @@ class Block {
       for_each_channel([&](int i) { own[tile_.channel + i] = partials[i]; });
     }
     if (shape.set_per_channel() || !job_.applies) return;  // then totals() are the partials
-    merge_in_teams(
+    merge_each(
         sets(), plan_.group,
         [&](int set, int member) {
           const int i = set * plan_.group + member;
@@ -143,14 +143,16 @@ class Block {
 
   // Writes all that follows from the tile's i-th set.
   TN_KERNEL_INLINE void commit([[maybe_unused]] const Pass& staged, int i) const {
-    Pass pass = pass_;
-    if constexpr (!Pass::kBackward) {
+    if constexpr (Pass::kBackward) {
+      pass_.conclude(first_set() + i, totals()[i], true);
+    } else {
+      // As conclude() would, but the old running statistics are at hand in shared memory.
       const Running& old = staged.running;
-      if (pass.running.mean.data)
-        pass.running.update(first_set() + i, totals()[i], old.mean.load(i), old.variance.load(i));
-      pass.running.mean.data = nullptr;
+      if (pass_.running.mean.data)
+        pass_.running.update(first_set() + i, totals()[i], old.mean.load(i), old.variance.load(i));
+      const Moments total = totals()[i];
+      pass_.totals[first_set() + i] = total;
     }
-    pass.conclude(first_set() + i, totals()[i], true);
   }
 
   TN_KERNEL_INLINE void sample_centres() const {
@@ -163,7 +165,7 @@ class Block {
     } else {
       // The same mean, with a thread for each sample.
       const T* first = static_cast<const T*>(pass_.input) + tile_.offset(shape);
-      merge_in_teams<2>(
+      merge_each<2>(
           tile_.channels, Samples::kCount,
           [&](int i, int sample) -> Sums<A> {
             const int64_t offset = Samples::place(shape, tile_, 0, sample).element;
@@ -203,8 +205,8 @@ class Block {
     walk_.for_each_lane([&](int lane, int channel, int term) {
       const Sums<A> own{sums.first.lane[lane], sums.second.lane[lane]};
       so_far = merge(so_far, own);
-      if (plan_.coverage.pinned && lane < kLanes<T> - 1) return;
-      terms(channel)[term] = plan_.coverage.pinned ? so_far : own;
+      if (walk_.lanes_share_a_term() && lane < kLanes<T> - 1) return;
+      terms(channel)[term] = walk_.lanes_share_a_term() ? so_far : own;
     });
   }
 

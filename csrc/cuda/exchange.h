@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/job.h"
-#include "cuda/teams.h"
+#include "cuda/merge.h"
 
 namespace torchnorm::cuda {
 
@@ -59,7 +59,7 @@ class Exchange {
     }
 
     Total* relay = job_.mail + (plan.relayed ? all_sets_ * parts_ + first_set : 0);
-    merge_in_teams(
+    merge_each(
         own, parts_, [&](int set, int other) { return received[set * parts_ + other]; },
         [&](int set, const Total& merged) {
           if (plan.relayed) return send(relay + skipped + set, merged);

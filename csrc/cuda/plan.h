@@ -1,4 +1,5 @@
-// A launch plan: a pure function of the problem and the device's properties.
+// A launch plan, as the planner in plan/ hands it to the kernel. docs/architecture.md has the
+// words.
 #pragma once
 
 #include <bit>
@@ -31,17 +32,24 @@ struct Strides {
   int64_t run, step, wrap;
 };
 
+// The way through a tile. orders.h has each one's side in the kernel, plan/coverage.h in the plan.
+enum class Order : bool {
+  // A run is all the tile's channels in `fold` rows. The block is one team, which takes whole runs,
+  // so each thread stays in one column of packs.
+  kColumns,
+  // A run is one channel's plane in one row. Each channel has a team, and all its lanes.
+  kPlanes,
+};
+
 // How a block's threads cover a tile. They move aligned packs whatever the shape; a pack at either
 // end of a run may have lanes outside it. A thread's lanes keep their channels from pack to pack.
 struct Coverage {
   int threads;
-  // Pinned: `team` threads go along each channel's runs, and all lanes are that channel's.
-  // Otherwise a run is all the tile's channels in `fold` rows. `team` threads take whole runs, and
-  // each stays in one column of packs.
-  bool pinned;
+  Order order;
   bool aligned;  // every run is made of whole packs
-  Divisor team, fold, run_packs;
-  Divisor inner, channels;  // of a slab
+  Divisor team;  // the threads that go through the same runs, taking their packs in turn
+  Divisor fold, run_packs;
+  Divisor inner, channels;  // of a slab; only for kColumns
   // The sums that the threads hand in for each channel.
   int terms;
 
@@ -75,24 +83,5 @@ struct Plan {
   bool relayed;
   SharedLayout shared;
 };
-
-struct Problem {
-  Shape shape;
-  int element_bytes;
-  int tensors;  // that are read
-  bool backward, gated, masked;
-
-  auto operator<=>(const Problem&) const = default;
-};
-
-inline Problem problem_of(const Call& call, bool backward) {
-  const int tensors = 1 + backward + (call.residual != nullptr);
-  return {call.shape, element_bytes(call.dtype), tensors,
-          backward,   backward && call.gates,    call.mask != nullptr};
-}
-
-// A forced strategy is used wherever it can run at all. Two passes serve any problem, and their
-// plan also serves a pass that only reduces or only applies.
-Plan make_plan(const Problem& problem, const Device& device, Strategy wanted);
 
 }  // namespace torchnorm::cuda

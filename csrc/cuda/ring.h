@@ -8,7 +8,7 @@
 
 #include "common/steps.h"
 #include "cuda/job.h"
-#include "cuda/teams.h"
+#include "cuda/merge.h"
 #include "cuda/walk.h"
 
 namespace torchnorm::cuda {

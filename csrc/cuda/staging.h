@@ -6,8 +6,8 @@
 
 #include "common/passes.h"
 #include "cuda/lanes.h"
+#include "cuda/merge.h"
 #include "cuda/plan.h"
-#include "cuda/teams.h"
 
 namespace torchnorm::cuda {
 

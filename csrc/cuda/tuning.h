@@ -1,4 +1,4 @@
-// The CUDA kernels' tuning constants, measured on an H100. The planner's are in cost.h.
+// The CUDA kernels' tuning constants, measured on an H100. The planner's are in plan/cost.h.
 #pragma once
 
 namespace torchnorm::cuda {

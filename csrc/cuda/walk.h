@@ -1,18 +1,9 @@
 // Which packs of a tile a thread visits, and which channel each of its lanes belongs to.
 #pragma once
 
-#include "cuda/lanes.h"
-#include "cuda/plan.h"
+#include "cuda/orders.h"
 
 namespace torchnorm::cuda {
-
-// One pack of a thread's walk.
-struct Stop {
-  int64_t offset;  // of its first lane, a multiple of the lanes
-  uint32_t live;   // a bit for each lane inside the tile; 0 if there is nothing to do
-  int run;         // counted from the tile's first
-  int column;      // of its first lane in the run; negative if the pack starts before the run does
-};
 
 // With kAligned, every stop has all its lanes live, and the tensor has fewer than 2^32 packs.
 template <class T, bool kAligned>
@@ -22,27 +13,34 @@ class Walk {
   using Offset = std::conditional_t<kAligned, uint32_t, int64_t>;
   static constexpr int kUnit = kAligned ? kWidth : 1;
 
+  // One kernel serves both orders.
+  template <class F>
+  TN_KERNEL_INLINE auto in_order(F&& f) const {
+    if (coverage_.order == Order::kColumns) return f(Columns<kWidth, kAligned>{});
+    return f(Planes<kWidth, kAligned>{});
+  }
+
  public:
   TN_KERNEL_INLINE Walk(const Shape& shape, const Coverage& coverage, const Tile& tile)
       : coverage_(coverage), strides_(kAligned ? coverage.in_packs : coverage.in_elements) {
     const int channels = tile.channels, rows = tile.rows;
     team_ = coverage.team.divide(thread_index());
     member_ = opaque(thread_index() - team_ * coverage.team);
-    begin_ =
-        static_cast<uint64_t>(tile.offset(shape) + (coverage.pinned ? team_ * shape.inner : 0)) /
-        kUnit;
-    const int row = coverage.pinned ? tile.length : channels * coverage.inner;
+    const int64_t skipped = in_order([&](auto order) { return order.team_offset(shape, team_); });
+    begin_ = static_cast<uint64_t>(tile.offset(shape) + skipped) / kUnit;
+    const int row = in_order([&](auto order) { return order.row_length(coverage, tile); });
     length_ = coverage.fold * row;
     runs_ = coverage.fold.divide(rows + coverage.fold - 1);
     last_length_ = (rows - (runs_ - 1) * coverage.fold) * row;
     seek(0);
 
-    int packs = team_ < (coverage.pinned ? channels : 1) ? runs_ * coverage.run_packs : 0;
-    // The last piece of a row, and the last slab, may be shorter than the others.
-    if (kAligned && coverage.pinned) packs -= coverage.run_packs - length_ / kWidth;
-    if (kAligned && !coverage.pinned && pack_ * kWidth >= length_) packs = 0;
+    works_ = team_ < in_order([&](auto order) { return order.teams(channels); });
+    int packs = works_ ? runs_ * coverage.run_packs : 0;
+    if constexpr (kAligned) {
+      packs = in_order(
+          [&](auto order) { return order.trimmed(coverage, packs, pack_ * kWidth, length_); });
+    }
     depth_ = packs > member_ ? coverage.team.divide(packs - member_ - 1) + 1 : 0;
-    works_ = team_ < (coverage.pinned ? channels : 1);
   }
 
   // The number of stops.
@@ -73,45 +71,21 @@ class Walk {
   // The mask's bit for each live lane.
   TN_KERNEL_INLINE uint32_t valid(const Call& call, const Tile& tile, const Stop& stop) const {
     const bool* flags = call.mask + tile.first_position(call.shape) + stop.run * call.shape.inner;
-    if (!coverage_.pinned) return *flags ? stop.live : 0;  // a run is one position
-    uint32_t bits = 0;
-    TN_UNROLL
-    for (int i = 0; i < kWidth; ++i) bits |= ((stop.live >> i & 1) && flags[stop.column + i]) << i;
-    return bits;
+    return in_order([&](auto order) { return order.unmasked(flags, stop); });
   }
 
   // At the first stop: calls f(lane, channel of the tile, index of its term) for each lane that
-  // belongs to a channel. A pinned thread's lanes share one term.
+  // belongs to a channel.
   template <class F>
   TN_KERNEL_INLINE void for_each_lane(F&& f) const {
     if (!works_) return;
-    if (coverage_.pinned) {
-      TN_UNROLL
-      for (int i = 0; i < kWidth; ++i) f(i, team_, member_);
-      return;
-    }
-    const int inner = coverage_.inner, column = here().column;
-    if (kAligned && column >= length_) return;
-    if (kAligned && inner == 1 && coverage_.fold == 1) {
-      TN_UNROLL
-      for (int i = 0; i < kWidth; ++i) f(i, column + i, run_);
-      return;
-    }
-    const int planes = coverage_.inner.divide(larger(column, 0));
-    const int folds = coverage_.channels.divide(planes);
-    int along = larger(column, 0) - planes * inner;
-    int channel = planes - folds * coverage_.channels;
-    int row = run_ * coverage_.fold + folds;
-    TN_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      if (!kAligned && (column + i < 0 || column + i >= length_)) continue;
-      f(i, channel, row * inner + along);
-      const bool next_plane = ++along == inner;
-      along = next_plane ? 0 : along;
-      const bool next_row = (channel += next_plane) == coverage_.channels;
-      channel = next_row ? 0 : channel;
-      row += next_row;
-    }
+    in_order([&](auto order) {
+      order.for_each_lane(coverage_, Seat{team_, member_, run_, here().column, length_}, f);
+    });
+  }
+
+  TN_KERNEL_INLINE bool lanes_share_a_term() const {
+    return in_order([](auto order) { return order.kOneTerm; });
   }
 
  private:

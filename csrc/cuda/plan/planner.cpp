@@ -1,11 +1,11 @@
-// The planner: drafts a few dozen plans, and keeps the one with the lowest estimate.
-#include "cuda/plan.h"
+// Drafts a few dozen plans, and keeps the one with the lowest estimate.
+#include "cuda/plan/planner.h"
 
 #include <tuple>
 #include <utility>
 
-#include "cuda/cost.h"
 #include "cuda/memo.h"
+#include "cuda/plan/cost.h"
 
 namespace torchnorm::cuda {
 namespace {
@@ -17,11 +17,10 @@ class Search {
 
   void try_strategy(Strategy strategy) {
     const int most = smaller(kMaxThreads, device_.max_threads);
-    for (const bool pinned : {true, false}) {
-      // Columns take a mask by the row.
-      if (pinned ? shape_.inner == 1 : problem_.masked && shape_.inner > 1) continue;
-      try_widths(strategy, pinned, most / 2);
-      try_widths(strategy, pinned, most);
+    for (const Order order : {Order::kPlanes, Order::kColumns}) {
+      if (!serves(order, problem_)) continue;
+      try_widths(strategy, order, most / 2);
+      try_widths(strategy, order, most);
     }
   }
 
@@ -29,15 +28,16 @@ class Search {
 
  private:
   // From the narrowest sensible slab, for as long as its runs are short or its threads idle.
-  void try_widths(Strategy strategy, bool pinned, int threads) {
+  void try_widths(Strategy strategy, Order order, int threads) {
     const int64_t group = strategy == Strategy::kTwoPass ? 1 : shape_.group;
     const int64_t plane_bytes = shape_.inner * problem_.element_bytes;
     const auto cover = [&](int64_t channels) {
-      return drafter_.cover(pinned, smaller(channels, shape_.channels), 1, threads);
+      return drafter_.cover(order, smaller(channels, shape_.channels), 1, threads);
     };
     // Columns start on a pack if a block can span that, and short runs on a sector.
     const int64_t unit = plane_bytes < kSectorBytes ? kSectorBytes : kPackBytes;
-    int64_t channels = pinned ? group : std::lcm(group, unit / std::gcd(unit, plane_bytes));
+    int64_t channels =
+        order == Order::kPlanes ? group : std::lcm(group, unit / std::gcd(unit, plane_bytes));
     if (!cover(channels)) channels = group;
     for (; const auto whole = cover(channels); channels *= 2) {
       try_parts(strategy, *whole);
@@ -53,7 +53,7 @@ class Search {
     const int64_t room =
         device_.multiprocessors * blocks_per_multiprocessor(device_, coverage.threads);
     const auto cover = [&](int64_t parts) {
-      return drafter_.cover(coverage.pinned, whole.tiling.slab_channels, parts, coverage.threads);
+      return drafter_.cover(coverage.order, whole.tiling.slab_channels, parts, coverage.threads);
     };
     const auto draft = [&](int64_t parts) { return drafter_.hold(cover(parts), strategy); };
 

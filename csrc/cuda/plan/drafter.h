@@ -1,10 +1,9 @@
 // Works a choice of slabs, parts and threads out into a whole plan.
 #pragma once
 
-#include <numeric>
 #include <optional>
 
-#include "cuda/plan.h"
+#include "cuda/plan/coverage.h"
 #include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
@@ -17,50 +16,17 @@ inline int blocks_per_multiprocessor(const Device& device, int threads) {
 class Drafter {
  public:
   Drafter(const Problem& problem, const Device& device)
-      : problem_(problem),
-        shape_(problem.shape),
-        device_(device),
-        lanes_(kPackBytes / problem.element_bytes) {}
+      : problem_(problem), shape_(problem.shape), device_(device), lanes_(problem.lanes()) {}
 
   // Slabs of `channels` in at most `parts` tiles, with nothing held. Empty if a block cannot span
   // them.
-  std::optional<Plan> cover(bool pinned, int64_t channels, int64_t parts, int threads) const {
+  std::optional<Plan> cover(Order order, int64_t channels, int64_t parts, int threads) const {
+    const auto covered = (order == Order::kPlanes ? cover_planes : cover_columns)(
+        problem_, channels, parts, threads);
+    if (!covered) return {};
     Plan plan{};
-    Coverage& coverage = plan.coverage;
-    coverage.threads = threads;
-    coverage.pinned = pinned;
-    coverage.fold = 1;
-    int64_t depth;
-    if (pinned) {
-      if (channels > threads) return {};
-      plan.tiling = make_tiling(shape_, channels, parts, 1, kWarp * lanes_);
-      coverage.aligned = shape_.inner % lanes_ == 0;
-      const int64_t packs = packs_spanned(plan.tiling.piece_length, coverage.aligned);
-      coverage.run_packs = packs;
-      coverage.terms = coverage.team = threads / channels;
-      depth = ceil_div(plan.tiling.part_rows * packs, coverage.team);
-    } else {
-      // Whole rows that end inside a pack are joined until they do not.
-      const int64_t row = shape_.row_length();
-      const int64_t odd_rows = lanes_ / std::gcd(row, lanes_);
-      if (channels == shape_.channels && !problem_.masked && shape_.outer >= odd_rows)
-        coverage.fold = odd_rows;
-      const int64_t run = coverage.fold * channels * shape_.inner;
-      const int64_t period = odd_rows / coverage.fold;  // of a run's place in its first pack
-      const bool samples_aligned = shape_.samples == 1 || shape_.outer * row % lanes_ == 0;
-      const bool starts_aligned = period == 1 && run % lanes_ == 0 && samples_aligned;
-      coverage.aligned = starts_aligned && shape_.outer % coverage.fold == 0;
-      const int64_t packs = packs_spanned(run, starts_aligned);
-      const int64_t height = threads / packs / period * period;
-      if (height == 0) return {};
-      plan.tiling = make_tiling(shape_, channels, parts, coverage.fold, 0);
-      coverage.run_packs = packs;
-      coverage.team = height * packs;
-      coverage.inner = shape_.inner;
-      coverage.channels = channels;
-      coverage.terms = height * coverage.fold * shape_.inner;
-      depth = ceil_div(plan.tiling.part_rows / coverage.fold, height);
-    }
+    plan.tiling = covered->tiling;
+    Coverage& coverage = plan.coverage = covered->coverage;
     coverage.run_step = coverage.team / coverage.run_packs;
     coverage.pack_step = coverage.team % coverage.run_packs;
     const int64_t run = coverage.fold * shape_.row_length();
@@ -74,7 +40,7 @@ class Drafter {
     plan.group = shape_.group;
     plan.groups = shape_.channels / shape_.group;
     plan.blocks = plan.tiling.tiles();
-    plan.depth = smaller(depth, INT32_MAX);
+    plan.depth = smaller(covered->depth, INT32_MAX);
     plan.tensors = problem_.tensors;
     plan.slot_bytes = threads * (problem_.tensors * kPackBytes + problem_.gated * 4);
     return plan;
@@ -100,10 +66,6 @@ class Drafter {
   }
 
  private:
-  int64_t packs_spanned(int64_t length, bool aligned) const {
-    return aligned ? length / lanes_ : ceil_div(length + lanes_ - 1, lanes_);
-  }
-
   SharedLayout lay_out(const Plan& plan, int held) const {
     const int channels = plan.tiling.slab_channels, sets = channels / shape_.group;
     const int wide = larger(problem_.element_bytes, 4);

@@ -1,4 +1,4 @@
-// Many reductions at once, each by a team of lanes in one warp, in a fixed order.
+// Many reductions at once, each by some threads of one warp, in a fixed order.
 #pragma once
 
 #include "common/moments.h"
@@ -12,11 +12,11 @@ TN_KERNEL_INLINE S* in_shared(int offset) {
 }
 
 template <class S>
-TN_KERNEL_INLINE Sums<S> from_lane(const Sums<S>& sums, int distance) {
+TN_KERNEL_INLINE Sums<S> from_thread(const Sums<S>& sums, int distance) {
   return {shuffle_xor(sums.first, distance), shuffle_xor(sums.second, distance)};
 }
 
-TN_KERNEL_INLINE Moments from_lane(const Moments& moments, int distance) {
+TN_KERNEL_INLINE Moments from_thread(const Moments& moments, int distance) {
   return {shuffle_xor(moments.count, distance), shuffle_xor(moments.mean, distance),
           shuffle_xor(moments.variance, distance)};
 }
@@ -25,33 +25,34 @@ TN_KERNEL_INLINE Moments from_lane(const Moments& moments, int distance) {
 // done(r, merged) in one thread. The whole block calls this together; it contains no barrier.
 // A thread asks for kBatch terms before it merges the first.
 template <int kBatch = 1, class Term, class Done>
-TN_KERNEL_INLINE void merge_in_teams(int results, int terms, Term&& term, Done&& done) {
+TN_KERNEL_INLINE void merge_each(int results, int terms, Term&& term, Done&& done) {
   using Value = decltype(term(0, 0));
   // Opaque, or what follows from them is worked out once and held in registers through every tile.
   const int thread = opaque(thread_index()), threads = opaque(block_threads());
   const int room = larger(bit_width(threads) - 1 - bit_width(larger(results, 1) - 1), 0);
-  const int log_team = smaller(bit_width(smaller(opaque(terms), kWarp) - 1), room);
-  const int team = 1 << log_team, member = thread & (team - 1);
+  // `width` neighbouring threads share a result.
+  const int log_width = smaller(bit_width(smaller(opaque(terms), kWarp) - 1), room);
+  const int width = 1 << log_width, place = thread & (width - 1);
 
   // Warps with no result leave the arithmetic units to those that have one.
   TN_KEEP_ROLLED
-  for (int first = thread / kWarp * kWarp >> log_team; first < results;
-       first += threads >> log_team) {
-    const int result = first + (thread % kWarp >> log_team);
+  for (int first = thread / kWarp * kWarp >> log_width; first < results;
+       first += threads >> log_width) {
+    const int result = first + (thread % kWarp >> log_width);
     Value merged{};
     TN_KEEP_ROLLED
-    for (int i = member; i < terms && result < results; i += kBatch * team) {
+    for (int i = place; i < terms && result < results; i += kBatch * width) {
       Value batch[kBatch];
       TN_UNROLL
       for (int k = 0; k < kBatch; ++k)
-        batch[k] = i + k * team < terms ? term(result, i + k * team) : Value{};
+        batch[k] = i + k * width < terms ? term(result, i + k * width) : Value{};
       TN_UNROLL
       for (int k = 0; k < kBatch; ++k) merged = merge(merged, batch[k]);
     }
     TN_KEEP_ROLLED
-    for (int distance = 1; distance < team; distance *= 2)
-      merged = merge(merged, from_lane(merged, distance));
-    if (result < results && member == 0) done(result, merged);
+    for (int distance = 1; distance < width; distance *= 2)
+      merged = merge(merged, from_thread(merged, distance));
+    if (result < results && place == 0) done(result, merged);
   }
 }
 

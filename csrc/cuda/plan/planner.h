@@ -1,0 +1,29 @@
+// The planner: a plan is a pure function of the problem and the device's properties.
+// Nothing in this folder runs on the GPU.
+#pragma once
+
+#include "cuda/plan.h"
+
+namespace torchnorm::cuda {
+
+struct Problem {
+  Shape shape;
+  int element_bytes;
+  int tensors;  // that are read
+  bool backward, gated, masked;
+
+  int64_t lanes() const { return kPackBytes / element_bytes; }
+  auto operator<=>(const Problem&) const = default;
+};
+
+inline Problem problem_of(const Call& call, bool backward) {
+  const int tensors = 1 + backward + (call.residual != nullptr);
+  return {call.shape, element_bytes(call.dtype), tensors,
+          backward,   backward && call.gates,    call.mask != nullptr};
+}
+
+// A forced strategy is used wherever it can run at all. Two passes serve any problem, and their
+// plan also serves a pass that only reduces or only applies.
+Plan make_plan(const Problem& problem, const Device& device, Strategy wanted);
+
+}  // namespace torchnorm::cuda
