@@ -104,7 +104,7 @@ def models(gpu: bool, out: Path) -> Commands:
         if gpu
         else "--models dcgan --batch 2 --seconds 0.1 --rounds 1"
     )
-    command = python(f"-m benchmarks.models --ways stock converted fused {chosen}")
+    command = python(f"-m benchmarks.models --ways stock converted optimized {chosen}")
     return {"models": [*command, "--json", str(out / "models.json")]}
 
 

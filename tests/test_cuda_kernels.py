@@ -1,8 +1,10 @@
-"""Launches every kernel that is compiled, under every strategy: the qualification's first stage."""
+"""Launches each epilogue of each kernel under every strategy: the qualification's first stage."""
 
 import faulthandler
 import os
+import re
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ import torch
 import torchnorm
 from tests import emulator
 from tests.conftest import GPU, backend, only_on
-from tests.oracle import DTYPES, check, random
+from tests.oracle import DTYPES, assert_output, check, moments, random
+from torchnorm._core import kernels
+from torchnorm._core.call import Operands, ResidualNorm, Saved, Settings, Wanted
 from torchnorm.tuning import STRATEGIES, plan
 
 WHOLE, RAGGED = (4, 2, 8, 8), (5, 3, 7, 7)  # whether the tensor is made of whole packs
@@ -26,23 +30,52 @@ def cumulative_average(x):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-# What reaches each pair of tile kernels. float64 has one pair for everything.
-TILE_KERNELS = {
+def two_gradients(x, with_input=True):
+    """The two add up to x exactly, so the result is that of one."""
+    operands, settings = Operands(x, residual=x), Settings(1e-5, activation="relu")
+    _, statistics, gates = kernels.forward(operands, settings, statistics=True, gates=True)
+    weight = torch.ones(x.size(1), device=x.device)
+    saved = Saved(
+        x, weight, None, None, None, None, None, statistics, gates, not x.is_contiguous(), True
+    )
+    wanted = Wanted(input=with_input, weight=True, residual=True)
+    torch.testing.assert_close(
+        *(
+            [t for t in kernels.backward(saved, settings, wanted, *gradients) if t is not None]
+            for gradients in ([x / 2, x / 2], [x])
+        )
+    )
+
+
+def two_norms(x):
+    norm = ResidualNorm(kernels.measure(x, 1), None, None, 1e-5)
+    y = kernels.forward(Operands(x, residual=x), Settings(1e-5), residual_norm=norm)[0]
+    _, mean, variance = moments(x.cpu().double())
+    assert_output(y, 2 * (x.cpu().double() - mean) / (variance + 1e-5).sqrt())
+
+
+# What reaches each epilogue of each tile kernel. float64 has only the ragged ones.
+EPILOGUES = {
     "plain": (WHOLE, check),
-    "ragged": (RAGGED, check),
-    "relu": (WHOLE, lambda x: check(x, activation="relu")),
+    "relu": (WHOLE, partial(check, activation="relu")),
     "add-relu": (WHOLE, lambda x: check(x, activation="relu", residual=x)),
+    "two-norms": (WHOLE, two_norms),
+    "two-gradients": (WHOLE, partial(two_gradients, with_input=False)),
+    "two-gradients-kept": (WHOLE, two_gradients),
+    "prelu": (WHOLE, partial(check, activation="prelu")),
     "any": (WHOLE, lambda x: check(x, activation="silu", residual=x)),
-    "any-ragged": (RAGGED, lambda x: check(x, activation="relu", residual=x)),
+    "ragged-plain": (RAGGED, check),
+    "ragged-any": (RAGGED, lambda x: check(x, activation="relu", residual=x)),
+    "ragged-every": (RAGGED, partial(check, activation="prelu")),
 }
 CASES = {
     **{
         f"{name}-{str(dtype).removeprefix('torch.')}": (dtype, *case)
-        for name, case in TILE_KERNELS.items()
+        for name, case in EPILOGUES.items()
         for dtype in DTYPES
-        if dtype != torch.float64 or name == "any-ragged"
+        if dtype != torch.float64 or name.startswith("ragged")
     },
-    "groups": (torch.float32, WHOLE, lambda x: check(x, groups=1)),
+    "groups": (torch.float32, WHOLE, partial(check, groups=1, activation="prelu")),
     "cumulative": (torch.float32, WHOLE, cumulative_average),
 }
 
@@ -89,10 +122,16 @@ def test_the_cases_reach_every_kernel(strategy):
         for case in CASES:
             run(case, device, strategy)
     together = (strategy == "cluster", strategy == "grid")
-    tiles = {launch.kernel for launch in launches if launch[1:] == together}
-    small = {launch.kernel for launch in launches if not launch.kernel.startswith("tile_kernel")}
-    missed = set(emulator.kernels().values()) - tiles - small
-    assert "unknown" not in small
-    if strategy != "two_pass":  # the only one that launches this
-        missed = {name for name in missed if not name.startswith("finalise_kernel")}
-    assert not missed
+    reached = {
+        (launch.kernel, launch.epilogue)
+        for launch in launches
+        if launch.epilogue < 0 or (launch.clustered, launch.cooperative) == together
+    }
+    compiled = {
+        (name, int(epilogue))
+        for name in emulator.kernels().values()
+        for epilogue in re.findall(r"\(Epilogue\)(\d+)", name) or [-1]
+        if strategy == "two_pass" or not name.startswith("finalise_kernel")
+    }
+    assert {name for name, _ in reached} <= set(emulator.kernels().values())
+    assert not compiled - reached

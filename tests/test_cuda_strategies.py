@@ -14,6 +14,7 @@ import torchnorm
 from tests import emulator
 from tests.conftest import EMULATED, GPU, backend, only_on
 from tests.oracle import check, padded, random
+from tests.test_cuda_kernels import two_gradients, two_norms
 from torchnorm.tuning import STRATEGIES, plan, strategy
 
 # The shape for a batch of n, and whether it is channels_last.
@@ -73,15 +74,21 @@ def test_both_sides_of_every_boundary(request, device, family, dtype):
 
 @pytest.mark.parametrize("name", STRATEGIES)
 @pytest.mark.parametrize("last", [False, True])
-def test_the_order_of_threads_and_blocks_changes_no_bit(name, last):
-    x = random((3, 72, 5, 7), "cpu", torch.bfloat16, last)
+@pytest.mark.parametrize("activation", ["relu", "prelu"])
+def test_the_order_of_threads_and_blocks_changes_no_bit(name, last, activation):
+    x, grad = (random((3, 72, 5, 7), "cpu", torch.bfloat16, last) for _ in range(2))
     results = []
     for seed in range(4):
         with backend(f"emulated-{name}", seed):
-            torch.manual_seed(0)
             assert plan(x, backward=True).strategy == name
-            results.append(check(x, activation="relu", residual=x))
-    assert all(torch.equal(results[0], other) for other in results)
+            layer, prelu = torchnorm.BatchNorm(72), torch.nn.PReLU(72)
+            leaves = [x.clone().requires_grad_() for _ in range(2)]
+            curve = prelu if activation == "prelu" else activation
+            y = layer(leaves[0], activation=curve, residual=leaves[1])
+            y.backward(grad)
+            gradients = [t.grad for t in (*leaves, *layer.parameters(), prelu.weight)]
+            results.append((y, gradients, layer.state_dict()))
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", [*STRATEGIES, "any"])
@@ -98,6 +105,8 @@ def test_with_a_real_gpus_limits(gpu, name):
             check(x, activation="relu", residual=x)
         x, mask = padded(x)
         check(x, groups=4, mask=mask, activation="silu")
+        if gpu == "T4":  # the most shared memory that a pass needs, and the least that a GPU has
+            check(x, activation="prelu", mask=mask, residual=x)
 
 
 @pytest.mark.parametrize("name", ["cluster", "grid"])
@@ -198,6 +207,19 @@ def test_each_kernel_once(device):
         check(x, activation="relu", residual=x)
         x, mask = padded(x.half())
         check(x, groups=2, activation="silu", mask=mask)
+        check(x, groups=2, activation="prelu", mask=mask, modulated=True)
     # Several rounds of a grid, and more than a block can hold.
     scale = 6 if device.type == "cuda" else 1
     check(random((16 * scale, 64 * scale, 4 * scale, 4), device, last=True))
+
+
+@only_on(*EMULATED, *GPU)
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_rarer_epilogues_where_a_tile_does_not_fit_or_a_grid_takes_rounds(device, ragged):
+    scale = 6 if device.type == "cuda" else 1
+    for last in (False, True):
+        shape = (12 * scale + ragged, 40 * scale + ragged, 8 * scale + ragged, 8 + ragged)
+        x = random(shape, device, torch.bfloat16, last)
+        check(x, activation="prelu")
+        two_norms(x)
+        two_gradients(x)

@@ -23,6 +23,17 @@ struct Access {
     return widen_pack<T>(load_pack(slot.pack(1 + Pass::kBackward)));
   }
 
+  TN_KERNEL_INLINE V other_grad_output() const {
+    return widen_pack<T>(load_pack(slot.pack(job.plan.tensors - 1)));
+  }
+  TN_KERNEL_INLINE V rounded(const V& v) const { return widen_pack<T>(narrow_pack<T>(v)); }
+
+  // Writes grad_residual, and makes grad_output() give it for as long as the slot holds this pack.
+  TN_KERNEL_INLINE void keep_gradient(const V& v) const {
+    store(pass.grad_residual, v);
+    keep_pack(slot.pack(1), narrow_pack<T>(v));
+  }
+
   TN_KERNEL_INLINE void store(void* tensor, const V& v) const {
     Bits<T>* to = static_cast<Bits<T>*>(tensor) + stop.offset;
     const Pack pack = narrow_pack<T>(v);

@@ -1,63 +1,23 @@
-// The CUDA backend: the launches that make up a pass, and the small kernels between the large ones.
+// The CUDA backend: the launches that make up a pass.
+#include <stdexcept>
+#include <utility>
+
 #include "common/backend.h"
 #include "cuda/diagnosis.h"
 #include "cuda/kernels.h"
 #include "cuda/plan/planner.h"
+#include "cuda/small_kernels.h"
 
 namespace torchnorm::cuda {
 namespace {
-
-// Partials that a thread of these small kernels asks for at once.
-constexpr int kTermsInFlight = 4;
-
-// A warp for each set.
-template <class Pass, class Total = typename Pass::Total>
-TN_KERNEL(kMaxThreads)
-void finalise_kernel(TN_KERNEL_ARGUMENT Pass pass, const Total* partials, int parts,
-                     Total* totals) {
-  const Shape& shape = pass.shape;
-  const int warps = block_threads() / kWarp, group = shape.group;
-  const int64_t first = int64_t{block_index()} * warps, all = shape.samples * shape.channels;
-  merge_each<kTermsInFlight>(
-      smaller(warps, shape.sets() - first), group * parts,
-      [&](int set, int term) {
-        const int part = group == 1 ? term : term / group;
-        const int64_t index = (first + set) * group + (term - part * group);
-        const int64_t channel = shape.samples == 1 ? index : index % shape.channels;
-        return pass.term(channel, partials[part * all + index]);
-      },
-      [&](int set, const Total& merged) {
-        totals[first + set] = pass.conclude(first + set, merged, true);
-        count_batch(pass, first + set, merged);
-      });
-}
-
-// A warp for each channel, which adds up its `terms` partials from all parts and samples.
-TN_KERNEL(kMaxThreads)
-void parameters_kernel(TN_KERNEL_ARGUMENT Backward pass, const Sums<double>* partials, int terms) {
-  const int warps = block_threads() / kWarp;
-  const int64_t first = int64_t{block_index()} * warps;
-  merge_each<kTermsInFlight>(
-      smaller(warps, pass.shape.channels - first), terms,
-      [&](int i, int term) { return partials[term * pass.shape.channels + first + i]; },
-      [&](int i, const Sums<double>& total) { pass.store_parameters(first + i, total); });
-}
-
-TN_KERNEL(kMaxThreads) void count_kernel(Running running, const Moments* totals) {
-  running.count_batch(*totals);
-}
-
-Launch warp_for_each(int64_t count, const Context& context) {
-  const int threads = smaller(kMaxThreads / 2, context.device.max_threads);
-  return {ceil_div(count, threads / kWarp), threads};
-}
 
 template <class Pass>
 int64_t whole_below(const Pass& pass) {
   const auto address = [](const void* tensor) { return reinterpret_cast<uintptr_t>(tensor); };
   uintptr_t all = address(pass.input) | address(pass.residual);
   if constexpr (Pass::kBackward) {
-    all |= address(pass.grad_output) | address(pass.grad_input) | address(pass.grad_residual);
+    all |= address(pass.grad_output) | address(pass.other_grad_output) | address(pass.grad_input) |
+           address(pass.grad_residual);
   } else {
     all |= address(pass.output);
   }
@@ -65,68 +25,145 @@ int64_t whole_below(const Pass& pass) {
   return all % kPackBytes == 0 ? pass.shape.elements() / lanes * lanes : 0;
 }
 
+// The tile kernel, and what it is to do, for the whole of a pass.
+template <class Pass>
+std::pair<Kernel<Pass>, Job<Pass>> assign(const Pass& pass, const Plan& plan) {
+  Job<Pass> job{};
+  job.plan = plan;
+  job.reduces = pass.reduces();
+  job.applies = pass.applies();
+  job.faster = plan.strategy == Strategy::kTwoPass ? plan.slabs : plan.parts;
+  job.whole_below = whole_below(pass);
+  const Epilogue narrowest = narrowest_epilogue(pass);
+  const Epilogue general = plan.extended ? Epilogue::kEvery : Epilogue::kAny;
+  const Epilogue if_aligned = Aligned<Pass>::Applying::has(narrowest) ? narrowest : general;
+  const Epilogue if_ragged = has_epilogue(pass) ? general : Epilogue::kNone;
+  bool aligned = plan.coverage.aligned && job.whole_below == pass.shape.elements() && !pass.mask &&
+                 Aligned<Pass>::Applying::has(if_aligned);
+  const Kernel<Pass> kernel = with_dtype(pass.dtype, [&](auto dtype) {
+    using T = typename decltype(dtype)::type;
+    aligned &= kHasAlignedKernels<T>;
+    return kernel_for<T, Pass>(aligned, plan.extended);
+  });
+
+  job.reducing = job.applying = aligned ? if_aligned : if_ragged;
+  if constexpr (Pass::kBackward) {
+    job.keeps_gradient = job.reducing == Epilogue::kTwoGradients && job.reduces && pass.grad_input;
+    if (job.keeps_gradient) job.applying = Epilogue::kNone;
+  } else if (!pass.residual && !pass.mask) {
+    job.reducing = Epilogue::kNone;
+  }
+  return {kernel, job};
+}
+
+// Where the launches of a pass leave values for each other.
+template <class Pass>
+void allocate_workspace(const Pass& pass, Job<Pass>& job, const Host& host) {
+  using Total = typename Pass::Total;
+  if (!pass.reduces()) return;
+  const Shape& shape = pass.shape;
+  const int64_t parts = job.plan.parts, all_partials = parts * shape.samples * shape.channels;
+  const bool two_pass = job.plan.strategy == Strategy::kTwoPass,
+             grid = job.plan.strategy == Strategy::kGrid;
+  int64_t partials = two_pass ? all_partials : 0, slopes = 0;
+  if constexpr (Pass::kBackward) {
+    if (pass.sums_parameters_apart()) partials = all_partials;
+    if (pass.grad_slopes.data && all_partials > shape.channels) slopes = all_partials;
+    job.slope_partials = pass.grad_slopes;  // unless there are several to add up
+  }
+  const int64_t others = shape.sets() * (grid ? parts + 1 : two_pass);
+  const int64_t bytes = (partials + others) * sizeof(Total) + slopes * sizeof(double);
+  if (bytes == 0) return;
+  auto* workspace = static_cast<Total*>(host.allocate(bytes));
+  if (partials > 0) job.partials = workspace;
+  if (others > 0) (grid ? job.mail : job.totals) = workspace + partials;
+  if (slopes > 0) job.slope_partials = {workspace + partials + others, 1, DType::kFloat64};
+}
+
+// The pass for a launch that only applies, less what that need not read.
+Forward left_to_apply(const Forward& pass, const Job<Forward>&) { return pass; }
+
+Backward left_to_apply(const Backward& pass, const Job<Backward>& job) {
+  Backward left = job.keeps_gradient ? pass.from_grad_residual() : pass;
+  // With fixed statistics, the gradients depend on the input only through the activation.
+  if (!left.batch_statistics && (left.gates || left.activation.curve == Curve::kIdentity))
+    left.input = nullptr;
+  return left;
+}
+
+void add_up_parameters(const Backward& pass, const Job<Backward>& job, const Context& context) {
+  const int64_t channels = pass.shape.channels, samples = pass.shape.samples,
+                parts = job.plan.parts;
+  if (pass.sums_parameters_apart()) {
+    const int64_t apart = pass.by_sample() ? samples : 1;
+    const Merges merges(apart * channels, parts * samples / apart, context.device);
+    launch(parameters_kernel, merges.launch, context, pass, merges, job.partials);
+  }
+  if (job.slope_partials.data != pass.grad_slopes.data) {
+    const Merges merges(channels, parts * samples, context.device);
+    launch(slopes_kernel, merges.launch, context, pass.grad_slopes, merges,
+           static_cast<const double*>(job.slope_partials.data));
+  }
+}
+
 // Queues the whole pass by `plan`. Returns false, having queued nothing, if the device refuses it.
 template <class Pass>
 bool run_plan(const Pass& pass, const Plan& plan, const Context& context, const Host& host) {
-  using Total = typename Pass::Total;
-  const Shape& shape = pass.shape;
-  Job<Pass> job{plan, pass.reduces(), pass.applies(), whole_below(pass), nullptr, nullptr, nullptr};
-  const bool aligned = plan.coverage.aligned && job.whole_below == shape.elements() && !pass.mask;
-  const Kernel<Pass> kernel = with_dtype(pass.dtype, [&](auto dtype) {
-    return kernel_for<typename decltype(dtype)::type>(pass, aligned);
-  });
-  const int parts = plan.tiling.parts;
-  const bool two_pass = plan.strategy == Strategy::kTwoPass && pass.reduces(),
-             grid = plan.strategy == Strategy::kGrid;
-  bool parameters_apart = false;
-  if constexpr (Pass::kBackward) parameters_apart = pass.sums_parameters_apart();
-
-  const int64_t partials =
-      two_pass || parameters_apart ? parts * shape.samples * shape.channels : 0;
-  const int64_t others = shape.sets() * (grid ? parts + 1 : two_pass);
-  if (partials + others > 0) {
-    auto* workspace = static_cast<Total*>(host.allocate((partials + others) * sizeof(Total)));
-    if (partials > 0) job.partials = workspace;
-    if (others > 0) (grid ? job.mail : job.totals) = workspace + partials;
-  }
-
+  auto [kernel, job] = assign(pass, plan);
+  allocate_workspace(pass, job, host);
+  const int parts = plan.parts;
   const Launch tiles{plan.blocks, plan.coverage.threads, plan.shared.bytes,
-                     plan.strategy == Strategy::kCluster ? parts : 1, grid};
-  if (two_pass) {
-    job.applies = false;
-    launch(kernel, tiles, context, pass, job);
-    launch(finalise_kernel<Pass>, warp_for_each(shape.sets(), context), context, pass, job.partials,
-           parts, job.totals);
-    job.reduces = false;
-    job.applies = pass.applies();
-  }
-  if (job.applies && !launch(kernel, tiles, context, pass, job)) return false;
-  if constexpr (Pass::kBackward) {
-    if (parameters_apart) {
-      launch(parameters_kernel, warp_for_each(shape.channels, context), context, pass, job.partials,
-             parts * shape.samples);
+                     plan.strategy == Strategy::kCluster ? parts : 1,
+                     plan.strategy == Strategy::kGrid};
+  if (plan.strategy != Strategy::kTwoPass) {
+    if (!launch(kernel, tiles, context, pass, job)) return false;
+  } else {
+    if (pass.reduces()) {
+      job.applies = false;
+      launch(kernel, tiles, context, pass, job);
+      const Merges sets(pass.shape.sets(), pass.shape.group * parts, context.device);
+      launch(finalise_kernel<Pass>, sets.launch, context, pass, sets, job.partials, job.totals);
     }
+    if (pass.applies()) {
+      const Pass left = left_to_apply(pass, job);
+      job.reduces = job.keeps_gradient = false;
+      job.applies = true;
+      launch(kernel, tiles, context, left, job);
+    }
+  }
+  if constexpr (Pass::kBackward) {
+    if (pass.reduces()) add_up_parameters(pass, job, context);
   }
   return true;
 }
 
 template <class Pass>
 void run(const Pass& pass, const Context& context, const Host& host) {
-  const Problem problem = problem_of(pass, Pass::kBackward);
+  const Problem problem = problem_of(pass);
   const Strategy wanted = pass.reduces() && pass.applies() ? host.strategy : Strategy::kTwoPass;
   if (!run_plan(pass, make_plan(problem, context.device, wanted), context, host)) {
     run_plan(pass, make_plan(problem, context.device, Strategy::kTwoPass), context, host);
   }
 }
 
-void forward(const Forward& pass, const Host& host) {
+void forward(const Forward& whole, const Host& host) {
+  if (whole.has_second_branch() && whole.activation.smooth())
+    throw std::invalid_argument("torchnorm: a normalised residual takes no smooth activation");
   const Context context = enter_device(host.device);
-  if (pass.gathered) {
-    launch(finalise_kernel<Forward>, warp_for_each(pass.shape.channels, context), context, pass,
-           pass.gathered, pass.ranks, pass.totals);
+  const int64_t channels = whole.shape.channels;
+  const bool cumulative = whole.measures() && whole.running.cumulative;
+  Forward pass = whole;
+  if (cumulative) pass.running = {};
+
+  if (pass.measures() && pass.gathered) {
+    const Merges sets(channels, pass.ranks, context.device);
+    launch(finalise_kernel<Forward>, sets.launch, context, pass, sets, pass.gathered, pass.totals);
   }
   if (pass.shape.elements() > 0) run(pass, context, host);
-  if (pass.running.cumulative) launch(count_kernel, {1, 1}, context, pass.running, pass.totals);
+  if (cumulative) {
+    const Launch one_block{1, smaller(kMaxThreads, context.device.max_threads)};
+    launch(cumulative_kernel, one_block, context, whole.running, pass.totals, channels);
+  }
 }
 
 void backward(const Backward& pass, const Host& host) {

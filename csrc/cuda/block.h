@@ -11,17 +11,17 @@ namespace torchnorm::cuda {
 template <class Pass, class Total>
 TN_KERNEL_INLINE void count_batch(const Pass& pass, int64_t set, const Total& merged) {
   if constexpr (!Pass::kBackward) {
-    if (set == 0 && !pass.running.cumulative) pass.running.count_batch(merged);
+    if (set == 0) pass.running.count_batch(merged);
   }
 }
 
-template <class T, Epilogue E, bool kAligned, class Pass>
+template <class T, class Variant, class Pass>
 class Block {
+  static constexpr bool kAligned = Variant::kAligned;
   using A = Wide<T>;
   using V = Vector<T>;
   using Total = typename Pass::Total;
-  using Packs = Ring<T, E, kAligned, Pass>;
-  static constexpr bool kMasks = E == Epilogue::kAny && !kAligned;
+  using Packs = Ring<T, kAligned, Pass>;
 
  public:
   TN_KERNEL_INLINE Block(const Pass& pass, const Job<Pass>& job, const Tile& tile)
@@ -31,7 +31,7 @@ class Block {
         tile_(tile),
         walk_(pass.shape, job.plan.coverage, tile),
         ring_(pass, job, walk_),
-        staging_(pass, job.plan, tile.channel) {}
+        staging_(pass, job.plan, tile) {}
 
   TN_KERNEL_INLINE int64_t first_set() const { return set_of(0); }
   TN_KERNEL_INLINE int sets() const { return plan_.group.divide(tile_.channels); }
@@ -53,7 +53,7 @@ class Block {
       if constexpr (Pass::kBackward) {
         const Pass staged = staging_.staged();
         if (job_.reduces)
-          coefficients()[i] = staged.template normalising<A>(i, staged.statistics[i]);
+          set_coefficients(staged, i, staged.template normalising<A>(i, staged.statistics[i]));
       }
     });
   }
@@ -63,7 +63,7 @@ class Block {
     const Pass staged = staging_.staged();
     Total* partials = in_shared<Total>(plan_.shared.partials);
     int* count = in_shared<int>(plan_.shared.count);
-    const bool masked = kMasks && pass_.mask;
+    const bool masked = !kAligned && pass_.mask;
     if (thread_index() == 0) *count = masked ? 0 : tile_.positions();
     sync_block();  // coefficients and the count are written before any thread uses them
     if (!Pass::kBackward && masked) atomic_add(count, count_unmasked());
@@ -84,10 +84,11 @@ class Block {
     }
 
     const Shape& shape = pass_.shape;
-    if (job_.partials) {
-      Total* own = job_.partials + (part * shape.samples + tile_.sample) * shape.channels;
-      for_each_channel([&](int i) { own[tile_.channel + i] = partials[i]; });
-    }
+    const int64_t first_partial =
+        (part * shape.samples + tile_.sample) * shape.channels + tile_.channel;
+    if (job_.partials)
+      for_each_channel([&](int i) { job_.partials[first_partial + i] = partials[i]; });
+    if (sums_slopes()) store_slope_partials(first_partial);
     if (shape.set_per_channel() || !job_.applies) return;  // then totals() are the partials
     merge_each(
         sets(), plan_.group,
@@ -109,26 +110,45 @@ class Block {
       const Total total = job_.reduces  ? staged.conclude(set, totals()[set], false)
                           : job_.totals ? job_.totals[first_set() + set]
                                         : staged.recall(set, tile_.leads());
-      coefficients()[i] = staged.template applying<A>(i, i, total);
+      set_coefficients(staged, i, staged.template applying<A>(i, i, total));
     });
     // From the other end of the block, where threads have no coefficients to compute.
     TN_KEEP_ROLLED
     for (int i = block_threads() - 1 - thread_index(); commits && i < sets(); i += block_threads())
       commit(staged, i);
     sync_block();  // coefficients are written before other threads gather them
-    const Coefficients<V> c = gather_coefficients();
+    const ExtendedCoefficients<V> gathered = gather_coefficients();
     if (plan_.strategy == Strategy::kGrid) sync_block();  // and before the next tile's are written
-    for_each_pack<Packs::kApplying>([&](const auto& at) { apply<E>(pass_, at, c); });
+    Variant::Applying::with(job_.applying, [&](auto epilogue) {
+      constexpr Epilogue E = decltype(epilogue)::value;
+      for_each_pack<E, Packs::kApplying>(
+          gathered, [&](const auto& at, const auto& c) { apply<E>(pass_, at, c); });
+    });
+    // Likewise for the extensions, where they are gathered for every pack.
+    if (!kAligned && extended() && plan_.strategy == Strategy::kGrid) sync_block();
     if (commits && thread_index() == 0) count_batch(pass_, first_set(), totals()[0]);
   }
 
  private:
+  TN_KERNEL_INLINE bool extended() const { return Variant::kExtends && plan_.extended; }
+  TN_KERNEL_INLINE bool sums_slopes() const {
+    return Variant::kExtends && Pass::kBackward && job_.slope_partials.data;
+  }
+
   TN_KERNEL_INLINE Coefficients<A>* coefficients() const {
     return in_shared<Coefficients<A>>(plan_.shared.coefficients);
   }
 
   TN_KERNEL_INLINE Sums<A>* terms(int channel) const {
     return in_shared<Sums<A>>(plan_.shared.terms) + plan_.coverage.first_term(channel, kLanes<T>);
+  }
+
+  TN_KERNEL_INLINE Extension<A>* extensions() const {
+    return in_shared<Extension<A>>(plan_.shared.extensions);
+  }
+
+  TN_KERNEL_INLINE A* slope_terms(int channel) const {
+    return in_shared<A>(plan_.shared.slope_terms) + plan_.coverage.first_term(channel, kLanes<T>);
   }
 
   TN_KERNEL_INLINE int64_t set_of(int i) const {
@@ -148,8 +168,11 @@ class Block {
     } else {
       // As conclude() would, but the old running statistics are at hand in shared memory.
       const Running& old = staged.running;
-      if (pass_.running.mean.data)
-        pass_.running.update(first_set() + i, totals()[i], old.mean.load(i), old.variance.load(i));
+      double offset = old.offset.load(i);
+      Running running = pass_.running;
+      running.offset = {&offset, 0, DType::kFloat64};
+      if (running.mean.data)
+        running.update(first_set() + i, totals()[i], old.mean.load(i), old.variance.load(i));
       const Moments total = totals()[i];
       pass_.totals[first_set() + i] = total;
     }
@@ -157,7 +180,7 @@ class Block {
 
   TN_KERNEL_INLINE void sample_centres() const {
     const Shape& shape = pass_.shape;
-    if constexpr (kMasks) {
+    if (!kAligned && pass_.mask) {
       for_each_channel([&](int i) {
         const Samples samples(shape, tile_, 1, pass_.mask);
         coefficients()[i] = {samples.mean<T>(pass_.input, i * shape.inner), 1, 0, 0, 0, 0};
@@ -182,39 +205,78 @@ class Block {
     return count;
   }
 
-  TN_KERNEL_INLINE Coefficients<V> gather_coefficients() const {
-    Coefficients<V> c{};
+  TN_KERNEL_INLINE void set_coefficients(const Pass& staged, int i, Coefficients<A> c) const {
+    if (extended()) {
+      const ExtendedCoefficients<A> all = staged.extended(i, c);
+      extensions()[i] = {all.leak, all.residual_centre, all.residual_scale};
+      c = all;
+    }
+    coefficients()[i] = c;
+  }
+
+  // Those that no epilogue goes on to use cost nothing.
+  TN_KERNEL_INLINE ExtendedCoefficients<V> gather_coefficients() const {
+    ExtendedCoefficients<V> c{};
     walk_.for_each_lane([&](int lane, int channel, int) {
       const Coefficients<A> own = coefficients()[channel];
-      c.centre.lane[lane] = own.centre;
-      c.unit.lane[lane] = own.unit;
-      c.scale.lane[lane] = own.scale;
-      c.shift.lane[lane] = own.shift;
-      c.slope.lane[lane] = own.slope;
-      c.offset.lane[lane] = own.offset;
+      for_each_coefficient([&](A one, V& all) { all.lane[lane] = one; }, own, c);
+      if (kAligned && extended()) gather_extension(c, lane, channel);
     });
     return c;
   }
 
-  TN_KERNEL_INLINE void hand_in_sums() const {
-    const Coefficients<V> c = gather_coefficients();
-    Sums<V> sums{};
-    for_each_pack<Packs::kReducing>([&](const auto& at) { reduce<E>(pass_, at, c, sums); });
+  TN_KERNEL_INLINE void gather_extension(ExtendedCoefficients<V>& c, int lane, int channel) const {
+    const Extension<A> own = extensions()[channel];
+    c.leak.lane[lane] = own.leak;
+    c.residual_centre.lane[lane] = own.residual_centre;
+    c.residual_scale.lane[lane] = own.residual_scale;
+  }
 
-    Sums<A> so_far{};
+  TN_KERNEL_INLINE void hand_in_sums() const {
+    const ExtendedCoefficients<V> gathered = gather_coefficients();
+    SlopeSums<V> sums{};
+    Variant::template Reducing<Pass>::with(job_.reducing, [&](auto epilogue) {
+      constexpr Epilogue E = decltype(epilogue)::value;
+      for_each_pack<E, Packs::kReducing>(gathered, [&](const auto& at, const auto& c) {
+        if constexpr (E == Epilogue::kTwoGradients) {
+          const V gradient = reduce<E>(pass_, at, c, sums);
+          if (job_.keeps_gradient) at.keep_gradient(gradient);
+        } else {
+          reduce<E>(pass_, at, c, sums);
+        }
+      });
+    });
+
+    SlopeSums<A> so_far{};
     walk_.for_each_lane([&](int lane, int channel, int term) {
-      const Sums<A> own{sums.first.lane[lane], sums.second.lane[lane]};
+      SlopeSums<A> own;
+      for_each_sum([&](A& one, const V& all) { one = all.lane[lane]; }, own, sums);
       so_far = merge(so_far, own);
       if (walk_.lanes_share_a_term() && lane < kLanes<T> - 1) return;
-      terms(channel)[term] = walk_.lanes_share_a_term() ? so_far : own;
+      if (walk_.lanes_share_a_term()) own = so_far;
+      terms(channel)[term] = own;
+      if (sums_slopes()) slope_terms(channel)[term] = own.third;
     });
   }
 
-  template <int kStep, class F>
-  TN_KERNEL_INLINE void for_each_pack(F&& f) const {
-    ring_.template for_each<kStep>([&](const Slot& slot, const Stop& stop) {
+  TN_KERNEL_INLINE void store_slope_partials(int64_t first) const {
+    merge_each<4>(
+        tile_.channels, plan_.coverage.terms,
+        [&](int i, int term) { return Sums<A>{slope_terms(i)[term], 0}; },
+        [&](int i, const Sums<A>& sum) { job_.slope_partials.store(first + i, sum.first); });
+  }
+
+  template <Epilogue E, int kStep, class F>
+  TN_KERNEL_INLINE void for_each_pack(const ExtendedCoefficients<V>& gathered, F&& f) const {
+    constexpr bool kMasks = kGeneral<E> && !kAligned;
+    ring_.template for_each<E, kStep>([&](const Slot& slot, const Stop& stop) {
       const uint32_t valid = kMasks && pass_.mask ? walk_.valid(pass_, tile_, stop) : stop.live;
-      f(Access<T, kAligned, kMasks, Pass>{pass_, job_, slot, stop, valid});
+      ExtendedCoefficients<V> c = gathered;
+      if constexpr (E == Epilogue::kEvery) {  // which has no registers to keep them in
+        walk_.for_each_lane(
+            [&](int lane, int channel, int) { gather_extension(c, lane, channel); });
+      }
+      f(Access<T, kAligned, kMasks, Pass>{pass_, job_, slot, stop, valid}, c);
     });
   }
 
@@ -224,7 +286,7 @@ class Block {
   const Tile tile_;
   const Walk<T, kAligned> walk_;
   const Packs ring_;
-  const Staging<Pass> staging_;
+  const Staging<Variant::kExtends, Pass> staging_;
 };
 
 }  // namespace torchnorm::cuda

@@ -75,11 +75,15 @@ TN_KERNEL_INLINE Pack load_pack(const Pack* shared) {
   return {words.x, words.y, words.z, words.w};
 }
 
+TN_KERNEL_INLINE void keep_pack(Pack* shared, const Pack& pack) {
+  *reinterpret_cast<uint4*>(shared) = bits_as<uint4>(pack);
+}
+
 TN_KERNEL_INLINE void store_pack(void* global, const Pack& pack) {
   __stwb(static_cast<uint4*>(global), bits_as<uint4>(pack));
 }
 
-// Copies from memory that no thread of this launch writes. They go in batches, each closed by
+// Copies from memory that no other thread of this launch writes. They go in batches, each closed by
 // end_copies(). After wait_for_copies(n), all of the thread's batches but the last n have landed.
 #if __CUDA_ARCH__ >= 800
 
@@ -111,7 +115,7 @@ TN_KERNEL_INLINE void wait_for_copies(int pending) {
 #else
 
 TN_KERNEL_INLINE void start_copy(Pack* shared, const void* global) {
-  *shared = bits_as<Pack>(__ldg(static_cast<const uint4*>(global)));
+  *shared = bits_as<Pack>(__ldcg(static_cast<const uint4*>(global)));
 }
 
 TN_KERNEL_INLINE void start_copy(uint32_t* shared, const uint32_t* global) { *shared = *global; }

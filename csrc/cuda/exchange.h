@@ -22,13 +22,12 @@ class Exchange {
   };
 
  public:
-  TN_KERNEL_INLINE Exchange(const Pass& pass, const Job<Pass>& job)
-      : job_(job), parts_(job.plan.tiling.parts), all_sets_(pass.shape.samples * job.plan.groups) {}
+  TN_KERNEL_INLINE explicit Exchange(const Job<Pass>& job) : job_(job), parts_(job.plan.parts) {}
 
   // The whole grid calls this before anything is sent.
   TN_KERNEL_INLINE void empty_mailboxes() const {
     uint64_t* words = reinterpret_cast<uint64_t*>(job_.mail);
-    const int64_t count = all_sets_ * (parts_ + 1) * kWords;
+    const int64_t count = job_.plan.sets * (parts_ + 1) * kWords;
     TN_KEEP_ROLLED
     for (int64_t i = block_index() * block_threads() + thread_index(); i < count;
          i += grid_blocks() * block_threads()) {
@@ -58,7 +57,7 @@ class Exchange {
       receive(received, boxes + skipped * parts_, own * parts_);
     }
 
-    Total* relay = job_.mail + (plan.relayed ? all_sets_ * parts_ + first_set : 0);
+    Total* relay = job_.mail + (plan.relayed ? plan.sets * parts_ + first_set : 0);
     merge_each(
         own, parts_, [&](int set, int other) { return received[set * parts_ + other]; },
         [&](int set, const Total& merged) {
@@ -93,7 +92,6 @@ class Exchange {
 
   const Job<Pass>& job_;
   const int parts_;
-  const int64_t all_sets_;
 };
 
 }  // namespace torchnorm::cuda

@@ -5,23 +5,18 @@
 namespace torchnorm::cuda {
 
 template <class T, class Pass>
-Kernel<Pass> kernel_for(const Pass& pass, [[maybe_unused]] bool aligned) {
-  // A GPU's float64 is for checking gradients more than for speed, so it is compiled once.
-  if constexpr (std::is_same_v<T, double>) {
-    return tile_kernel<T, Epilogue::kAny, false, Pass>;
+Kernel<Pass> kernel_for([[maybe_unused]] bool aligned, [[maybe_unused]] bool extended) {
+  if constexpr (kHasAlignedKernels<T>) {
+    if (aligned) return tile_kernel<T, Aligned<Pass>, Pass>;
+  }
+  if constexpr (kLanes<T> < 8) {
+    return tile_kernel<T, Ragged, Pass>;
   } else {
-    if (!has_epilogue(pass)) {
-      return aligned ? tile_kernel<T, Epilogue::kNone, true, Pass>
-                     : tile_kernel<T, Epilogue::kNone, false, Pass>;
-    }
-    if (!aligned) return tile_kernel<T, Epilogue::kAny, false, Pass>;
-    if (pass.activation.curve != Curve::kRelu) return tile_kernel<T, Epilogue::kAny, true, Pass>;
-    return pass.has_residual() ? tile_kernel<T, Epilogue::kAddRelu, true, Pass>
-                               : tile_kernel<T, Epilogue::kRelu, true, Pass>;
+    return extended ? tile_kernel<T, RaggedExtended, Pass> : tile_kernel<T, RaggedUnextended, Pass>;
   }
 }
 
-template Kernel<Forward> kernel_for<TN_ELEMENT>(const Forward&, bool);
-template Kernel<Backward> kernel_for<TN_ELEMENT>(const Backward&, bool);
+template Kernel<Forward> kernel_for<TN_ELEMENT, Forward>(bool, bool);
+template Kernel<Backward> kernel_for<TN_ELEMENT, Backward>(bool, bool);
 
 }  // namespace torchnorm::cuda

@@ -1,6 +1,7 @@
 // What one launch of the tile kernel is asked to do.
 #pragma once
 
+#include "cuda/epilogues.h"
 #include "cuda/plan.h"
 
 namespace torchnorm::cuda {
@@ -11,13 +12,20 @@ struct Job {
 
   Plan plan;
   bool reduces, applies;
+  // What changes from a tile to the next: the plan's parts if it reduces and applies, else its
+  // slabs.
+  Divisor faster;
+  Epilogue reducing, applying;
+  // Going backward: reducing writes grad_residual, and applying takes that for its gradient.
+  bool keeps_gradient;
   // Packs that start before this offset can be accessed whole: all of them but one that would cross
   // the tensor's end, or none if some tensor does not start on 16 bytes.
   int64_t whole_below;
   // In global memory, and null where they are not needed:
-  Total* partials;  // [part][sample][channel]
-  Total* totals;    // [set], for a launch that only applies
-  Total* mail;      // [set][part], then [set]; see exchange.h
+  Total* partials;            // [part][sample][channel]
+  Total* totals;              // [set], for a launch that only applies
+  Total* mail;                // [set][part], then [set]; see exchange.h
+  PerChannel slope_partials;  // of grad_slopes: [part][sample][channel]
 };
 
 }  // namespace torchnorm::cuda

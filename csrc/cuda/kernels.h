@@ -9,25 +9,23 @@ namespace torchnorm::cuda {
 
 // Reduces its tiles, applies them, or both. To do both, all the parts of a slab run at once: in one
 // block, in a cluster, or in a cooperative grid. Only a grid's blocks take more than one tile.
-template <class T, Epilogue E, bool kAligned, class Pass>
+template <class T, class Variant, class Pass>
 TN_KERNEL(kMaxThreads)
 void tile_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
   const Plan& plan = job.plan;
-  const uint32_t tiles = plan.slabs * plan.parts;
   const bool together = job.reduces && job.applies;
-  const Exchange<Pass> exchange(pass, job);
+  const Exchange<Pass> exchange(job);
   if (job.mail) exchange.empty_mailboxes();
 
   TN_KEEP_ROLLED
-  for (uint32_t index = block_index(); index < tiles; index += grid_blocks()) {
+  for (uint32_t index = block_index(); index < plan.tiles; index += grid_blocks()) {
     // Apart, neighbouring blocks take neighbouring slabs, so together they read whole rows, and
     // applying starts where reducing ended, which is still in L2.
-    const int number = job.applies ? index : tiles - 1 - index;
-    const Divisor& faster = together ? plan.parts : plan.slabs;
-    const int quotient = faster.divide(number), remainder = number - quotient * faster;
+    const int number = job.applies ? index : plan.tiles - 1 - index;
+    const int quotient = job.faster.divide(number), remainder = number - quotient * job.faster;
     const int slab = together ? quotient : remainder, part = together ? remainder : quotient;
 
-    const Block<T, E, kAligned, Pass> block(pass, job, plan.tiling.tile(pass.shape, slab, part));
+    const Block<T, Variant, Pass> block(pass, job, plan.tiling.tile(pass.shape, slab, part));
     block.start_fetching();
     if (job.reduces) block.reduce_tile(part);
     if (!job.applies) return;
@@ -40,9 +38,12 @@ void tile_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job)
 template <class Pass>
 using Kernel = void (*)(Pass, Job<Pass>);
 
-// `aligned`: there is no mask, and every pack is whole. Instantiated in instances.cu, which is
-// compiled once for each T.
+// A GPU's float64 is for checking gradients more than for speed.
+template <class T>
+inline constexpr bool kHasAlignedKernels = !std::is_same_v<T, double>;
+
+// Instantiated in instances.cu, which is compiled once for each T.
 template <class T, class Pass>
-Kernel<Pass> kernel_for(const Pass& pass, bool aligned);
+Kernel<Pass> kernel_for(bool aligned, bool extended);
 
 }  // namespace torchnorm::cuda

@@ -62,9 +62,31 @@ struct Coverage {
   }
 };
 
+// The rows of the per-channel values that staging.h keeps, each with a double for every channel.
+// Moments take three rows.
+enum class Staged : int {
+  kWeight,
+  kBias,
+  kStatistics,                 // going backward
+  kRunningMean = kStatistics,  // going forward
+  kRunningVariance,
+  kRunningOffset,
+  kSlopes,          // from here on only in an extended plan
+  kResidualWeight,  // from here on only going forward
+  kResidualBias,
+  kResidualStatistics,
+  kEnd = kResidualStatistics + 3,
+};
+
+// The members that ExtendedCoefficients adds.
+template <class A>
+struct Extension {
+  A leak, residual_centre, residual_scale;
+};
+
 // Offsets into a block's shared memory, which starts with the slots.
 struct SharedLayout {
-  int partials, totals, coefficients, terms, count, staged, bytes;
+  int partials, totals, coefficients, extensions, terms, slope_terms, count, staged, bytes;
 };
 
 struct Plan {
@@ -73,7 +95,8 @@ struct Plan {
   Coverage coverage;
   Divisor slabs, parts, group;  // as in the tiling and the shape
   int groups;                   // sets in a sample
-  int64_t blocks;
+  uint32_t tiles;
+  int64_t sets, blocks;
   int depth;  // packs of each tensor per thread and tile, at most
   // A thread fetches into a ring of `held` slots, with `ahead` of them under way. A slot has a pack
   // of each of the `tensors`, then the gates.
@@ -81,6 +104,7 @@ struct Plan {
   int ahead, tensors, slot_bytes;
   // The parts of a slab each merge a share of its sets and pass them on. Else each merges them all.
   bool relayed;
+  bool extended;  // there is room for what only PReLU and a normalised residual need
   SharedLayout shared;
 };
 

@@ -30,6 +30,8 @@ struct Gate {
   }
 };
 
+// Holds a pack of the input; then, where they are read, of grad_output, the residual and the other
+// grad_output; then the gates.
 struct Slot {
   int address;  // of this thread's first pack in it
 
@@ -42,7 +44,7 @@ struct Slot {
   }
 };
 
-template <class T, Epilogue E, bool kAligned, class Pass>
+template <class T, bool kAligned, class Pass>
 class Ring {
  public:
   static constexpr int kReducing = -1, kApplying = 1;  // the direction of each
@@ -59,11 +61,11 @@ class Ring {
   TN_KERNEL_INLINE void start() const {
     Cursor<kStep> next(plan_, walk_, 0);
     TN_KEEP_ROLLED
-    for (int i = 0; i < plan_.ahead; ++i) fetch(next, i);
+    for (int i = 0; i < plan_.ahead; ++i) fetch<Epilogue::kEvery>(next, i);
   }
 
   // Calls f(slot, stop) for each stop with live lanes. Follows start(), or reducing.
-  template <int kStep, class F>
+  template <Epilogue E, int kStep, class F>
   TN_KERNEL_INLINE void for_each(F&& f) const {
     const int lead = kStep == kApplying && job_.reduces ? plan_.held.value : plan_.ahead;
     Cursor<kStep> here(plan_, walk_, 0), next(plan_, walk_, lead);
@@ -74,13 +76,17 @@ class Ring {
       if (stop.live) f(slot, stop);
     };
     // Where a step is short, the last ones are spared the fetching's instructions.
-    constexpr bool kShort = kAligned && E != Epilogue::kAny;
+    constexpr bool kShort = kAligned && !kGeneral<E>;
+    // Where registers are short, the cursors are found anew instead of being kept.
+    constexpr bool kSeeks = E == Epilogue::kEvery;
     const int end = walk_.depth() + lead;
     int i = lead;
     TN_KEEP_ROLLED
     for (; i < (kShort ? walk_.depth() : end); ++i) {
+      if constexpr (kSeeks) here.seek(i - lead);
       visit();
-      fetch(next, i);
+      if constexpr (kSeeks) next.seek(i);
+      fetch<E>(next, i);
     }
     TN_KEEP_ROLLED
     for (; kShort && i < end; ++i) {
@@ -104,6 +110,10 @@ class Ring {
           walk(start),
           first(opaque(shared_address(shared_memory()) + thread_index() * kPackBytes)),
           last(opaque(first + (plan.held - 1) * plan.slot_bytes)) {
+      seek(skipped);
+    }
+
+    TN_KERNEL_INLINE void seek(int skipped) {
       const int stop = kStep > 0 ? skipped : larger(walk.depth() - 1 - skipped, 0);
       walk.seek(stop);
       slot.address = first + (stop - plan.held.divide(stop) * plan.held) * plan.slot_bytes;
@@ -122,17 +132,18 @@ class Ring {
 
   // One batch of copies, for the i-th stop in the cursor's direction. It is empty past the last
   // one, so that a wait can go by counting batches.
-  template <int kStep>
+  template <Epilogue E, int kStep>
   TN_KERNEL_INLINE void fetch(Cursor<kStep>& cursor, int i) const {
     if (i < walk_.depth()) {
       const Slot slot = cursor.slot;
       const Stop stop = cursor.advance();
-      if (stop.live) fill(slot, stop, kStep == kApplying || i >= kept_from_);
+      if (stop.live) fill<E, kStep>(slot, stop, kStep == kApplying || i >= kept_from_);
     }
     end_copies();
   }
 
   // `applied`: the slot keeps this pack until it is applied.
+  template <Epilogue E, int kStep>
   TN_KERNEL_INLINE void fill(const Slot& slot, const Stop& stop, bool applied) const {
     const auto copy = [&](int index, const void* tensor) {
       const Bits<T>* from = at(tensor, stop);
@@ -141,10 +152,11 @@ class Ring {
           [&](int i) { return stop.live >> i & 1 ? from[i] : Bits<T>{}; }));
     };
     if constexpr (Pass::kBackward) {
-      // With running statistics, the input's gradient depends on the input only through the
-      // activation.
-      if (E != Epilogue::kNone || job_.reduces || pass_.batch_statistics) copy(0, pass_.input);
-      copy(1, pass_.grad_output);
+      const bool kept = kStep == kApplying && E == Epilogue::kNone && job_.keeps_gradient;
+      if (pass_.input) copy(0, pass_.input);
+      copy(1, kept ? pass_.grad_residual : pass_.grad_output);
+      if (kAddsGradients<E> && pass_.other_grad_output)
+        copy(plan_.tensors - 1, pass_.other_grad_output);
       if (kAdds<E> && pass_.residual) copy(2, pass_.residual);
       if (kAdds<E> && pass_.gates) start_copy(slot.gates(plan_), Gate<T>(stop).word(pass_));
     } else {

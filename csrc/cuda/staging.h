@@ -12,48 +12,52 @@
 namespace torchnorm::cuda {
 
 // A channel is started and finished by the same thread.
-template <class Pass>
+template <bool kExtends, class Pass>
 class Staging {
  public:
-  TN_KERNEL_INLINE Staging(const Pass& pass, const Plan& plan, int64_t first_channel)
-      : pass_(pass), plan_(plan), first_channel_(first_channel) {}
+  TN_KERNEL_INLINE Staging(const Pass& pass, const Plan& plan, const Tile& tile)
+      : pass_(pass), plan_(plan), sample_(tile.sample), first_channel_(tile.channel) {}
 
   // Starts the copies for the tile's i-th channel, which is in `set`.
-  TN_KERNEL_INLINE void start(int i, [[maybe_unused]] int64_t set) const {
-    for_each_vector([&](int index, const PerChannel& vector, double) {
+  TN_KERNEL_INLINE void start(int i, int64_t set) const {
+    for_each_vector([&](Staged row, const PerChannel& vector, double) {
       if (!is_copied(vector)) return;
-      start_copy(reinterpret_cast<uint32_t*>(values(index) + i),
+      start_copy(reinterpret_cast<uint32_t*>(values(row) + i),
                  static_cast<const uint32_t*>(vector.data) + (first_channel_ + i) * vector.stride);
     });
     if constexpr (Pass::kBackward) {
-      TN_UNROLL
-      for (unsigned word = 0; word < sizeof(Moments) / 4; ++word) {
-        start_copy(reinterpret_cast<uint32_t*>(statistics() + i) + word,
-                   reinterpret_cast<const uint32_t*>(pass_.statistics + set) + word);
-      }
+      start_moments(moments(Staged::kStatistics) + i, pass_.statistics + set);
+    } else if (kExtends && pass_.has_second_branch()) {
+      start_moments(moments(Staged::kResidualStatistics) + i, pass_.residual_norm.statistics + set);
     }
   }
 
   // Once they have landed.
   TN_KERNEL_INLINE void finish(int i) const {
-    for_each_vector([&](int index, const PerChannel& vector, double if_absent) {
-      double* value = values(index) + i;
+    for_each_vector([&](Staged row, const PerChannel& vector, double if_absent) {
+      double* value = values(row) + i;
       *value = is_copied(vector) ? bits_as<Lanes<float, 2>>(*value).lane[0]
                                  : vector.load(first_channel_ + i, if_absent);
     });
   }
 
-  // The pass, for reading only. Its weight, bias and statistics go by the tile's channel.
+  // The pass, for reading only. Its vectors and statistics go by the tile's channel.
   TN_KERNEL_INLINE Pass staged() const {
     Pass pass = pass_;
-    const auto vector = [&](int index) { return PerChannel{values(index), 1, DType::kFloat64}; };
-    pass.weight = vector(0);
-    pass.bias = vector(1);
+    const auto vector = [&](Staged row) { return PerChannel{values(row), 1, DType::kFloat64}; };
+    pass.weight = vector(Staged::kWeight);
+    pass.bias = vector(Staged::kBias);
+    pass.slopes = vector(Staged::kSlopes);
     if constexpr (Pass::kBackward) {
-      pass.statistics = statistics();
+      pass.statistics = moments(Staged::kStatistics);
     } else {
-      pass.running.mean = vector(2);
-      pass.running.variance = vector(3);
+      pass.running.mean = vector(Staged::kRunningMean);
+      pass.running.variance = vector(Staged::kRunningVariance);
+      pass.running.offset = vector(Staged::kRunningOffset);
+      pass.residual_norm.weight = vector(Staged::kResidualWeight);
+      pass.residual_norm.bias = vector(Staged::kResidualBias);
+      if (pass.has_second_branch())
+        pass.residual_norm.statistics = moments(Staged::kResidualStatistics);
     }
     return pass;
   }
@@ -63,25 +67,43 @@ class Staging {
     return vector.data && vector.dtype == DType::kFloat32;
   }
 
-  template <class F>
-  TN_KERNEL_INLINE void for_each_vector(F&& f) const {
-    f(0, pass_.weight, 1);
-    f(1, pass_.bias, 0);
-    if constexpr (!Pass::kBackward) {
-      f(2, pass_.running.mean, 0);
-      f(3, pass_.running.variance, 0);
+  static TN_KERNEL_INLINE void start_moments(Moments* shared, const Moments* global) {
+    TN_UNROLL
+    for (unsigned word = 0; word < sizeof(Moments) / 4; ++word) {
+      start_copy(reinterpret_cast<uint32_t*>(shared) + word,
+                 reinterpret_cast<const uint32_t*>(global) + word);
     }
   }
 
-  TN_KERNEL_INLINE double* values(int index) const {
-    return in_shared<double>(plan_.shared.staged) +
-           index * static_cast<int>(plan_.tiling.slab_channels);
+  // Calls f(row, vector, its value if it is absent).
+  template <class F>
+  TN_KERNEL_INLINE void for_each_vector(F&& f) const {
+    f(Staged::kWeight, pass_.weight.of_sample(sample_), 1);
+    f(Staged::kBias, pass_.bias.of_sample(sample_), 0);
+    if constexpr (!Pass::kBackward) {
+      f(Staged::kRunningMean, pass_.running.mean, 0);
+      f(Staged::kRunningVariance, pass_.running.variance, 0);
+      f(Staged::kRunningOffset, pass_.running.offset, 0);
+    }
+    if (!kExtends || !plan_.extended) return;
+    f(Staged::kSlopes, pass_.slopes, pass_.activation.parameter);
+    if constexpr (!Pass::kBackward) {
+      f(Staged::kResidualWeight, pass_.residual_norm.weight, 1);
+      f(Staged::kResidualBias, pass_.residual_norm.bias, 0);
+    }
   }
-  TN_KERNEL_INLINE Moments* statistics() const { return reinterpret_cast<Moments*>(values(2)); }
+
+  TN_KERNEL_INLINE double* values(Staged row) const {
+    return in_shared<double>(plan_.shared.staged) +
+           static_cast<int>(row) * static_cast<int>(plan_.tiling.slab_channels);
+  }
+  TN_KERNEL_INLINE Moments* moments(Staged row) const {
+    return reinterpret_cast<Moments*>(values(row));
+  }
 
   const Pass& pass_;
   const Plan& plan_;
-  const int64_t first_channel_;
+  const int64_t sample_, first_channel_;
 };
 
 }  // namespace torchnorm::cuda

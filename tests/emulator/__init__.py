@@ -74,7 +74,7 @@ class _Limits(ctypes.Structure):
     ]
 
 
-_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_bool)
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_bool)
 
 
 class Settings(ctypes.Structure):
@@ -111,6 +111,7 @@ def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, path=None):
 
 class Launch(NamedTuple):
     kernel: str
+    epilogue: int  # that a tile kernel applied, else -1
     clustered: bool
     cooperative: bool
 
@@ -130,9 +131,9 @@ def recorded(settings):
     """Gives a list that each Launch is added to."""
     launches, names = [], kernels()
 
-    def record(address, cluster, cooperative):
+    def record(address, epilogue, cluster, cooperative):
         name = names.get(address - ctypes.addressof(settings), "unknown")
-        launches.append(Launch(name, cluster > 1, cooperative))
+        launches.append(Launch(name, epilogue, cluster > 1, cooperative))
 
     settings.on_launch = _OnLaunch(record)
     try:

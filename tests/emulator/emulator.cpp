@@ -30,7 +30,8 @@ struct Settings {
   int seed;
   int refuse;  // clusters and cooperative launches, as under MPS
   int launches, examinations;
-  void (*on_launch)(const void* kernel, int cluster, bool cooperative);  // may be null
+  void (*on_launch)(const void* kernel, int epilogue, int cluster,
+                    bool cooperative);  // may be null
 };
 
 extern "C" {
@@ -297,7 +298,8 @@ Context enter_device(int index) {
   return {index, emulator_settings.device, nullptr};
 }
 
-bool emulate(const void* address, const Launch& launch, const std::function<void()>& kernel) {
+bool emulate(const void* address, int epilogue, const Launch& launch,
+             const std::function<void()>& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   const Device& device = emulator_settings.device;
@@ -315,7 +317,7 @@ bool emulate(const void* address, const Launch& launch, const std::function<void
   }
   if (emulator_settings.refuse && (launch.cooperative || launch.cluster > 1)) return false;
   if (emulator_settings.on_launch)
-    emulator_settings.on_launch(address, launch.cluster, launch.cooperative);
+    emulator_settings.on_launch(address, epilogue, launch.cluster, launch.cooperative);
 
   std::mt19937 random(emulator_settings.seed * 7919u + emulator_settings.launches++);
   const int together = launch.cooperative ? launch.blocks : launch.cluster;

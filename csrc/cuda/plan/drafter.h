@@ -39,8 +39,10 @@ class Drafter {
     plan.parts = plan.tiling.parts;
     plan.group = shape_.group;
     plan.groups = shape_.channels / shape_.group;
-    plan.blocks = plan.tiling.tiles();
+    plan.tiles = plan.blocks = plan.tiling.tiles();
+    plan.sets = shape_.sets();
     plan.depth = smaller(covered->depth, INT32_MAX);
+    plan.extended = problem_.extended;
     plan.tensors = problem_.tensors;
     plan.slot_bytes = threads * (problem_.tensors * kPackBytes + problem_.gated * 4);
     return plan;
@@ -83,11 +85,15 @@ class Drafter {
     layout.partials = take(channels * total);
     layout.totals = shape_.set_per_channel() ? layout.partials : take(sets * total);
     layout.coefficients = take(channels * sizeof(Coefficients<char>) * wide);
-    layout.terms =
-        take(larger(plan.coverage.first_term(channels, lanes_) * 2 * wide, received * total));
+    layout.extensions = take(problem_.extended * channels * sizeof(Extension<char>) * wide);
+    const int terms = plan.coverage.first_term(channels, lanes_);
+    layout.terms = take(larger(terms * 2 * wide, received * total));
+    layout.slope_terms = take(problem_.extended * problem_.backward * terms * wide);
     layout.count = take(sizeof(int));
-    layout.staged = take(channels * (2 * sizeof(double) +
-                                     (problem_.backward ? sizeof(Moments) : 2 * sizeof(double))));
+    const Staged end = !problem_.extended  ? Staged::kSlopes
+                       : problem_.backward ? Staged::kResidualWeight
+                                           : Staged::kEnd;
+    layout.staged = take(channels * static_cast<int>(end) * sizeof(double));
     layout.bytes = bytes;
     return layout;
   }

@@ -111,7 +111,14 @@ Plan choose(const Problem& problem, const Device& device, Strategy wanted) {
     if (wanted == strategy || (free && allowed)) search.try_strategy(strategy);
   }
   if (free || !search.best()) search.try_strategy(Strategy::kTwoPass);
-  return search.best().value();
+  if (search.best()) return *search.best();
+
+  // Shared memory is short: a block of half the size gets a multiprocessor to itself.
+  Device unshared = device;
+  unshared.shared_per_multiprocessor *= 2;
+  Search last(problem, unshared);
+  last.try_strategy(Strategy::kTwoPass);
+  return last.best().value();
 }
 
 }  // namespace

@@ -11,15 +11,28 @@ struct Problem {
   int element_bytes;
   int tensors;  // that are read
   bool backward, gated, masked;
+  bool extended;  // as in Plan
 
   int64_t lanes() const { return kPackBytes / element_bytes; }
   auto operator<=>(const Problem&) const = default;
 };
 
 inline Problem problem_of(const Call& call, bool backward) {
-  const int tensors = 1 + backward + (call.residual != nullptr);
-  return {call.shape, element_bytes(call.dtype), tensors,
-          backward,   backward && call.gates,    call.mask != nullptr};
+  return {.shape = call.shape,
+          .element_bytes = element_bytes(call.dtype),
+          .tensors = 1 + backward + (call.residual != nullptr),
+          .backward = backward,
+          .gated = backward && call.gates,
+          .masked = call.mask != nullptr,
+          .extended = call.activation.curve == Curve::kPrelu};
+}
+
+template <class Pass>
+Problem problem_of(const Pass& pass) {
+  Problem problem = problem_of(pass, Pass::kBackward);
+  problem.tensors += Pass::kBackward && pass.has_second_branch();
+  problem.extended |= !Pass::kBackward && pass.has_second_branch();
+  return problem;
 }
 
 // A forced strategy is used wherever it can run at all. Two passes serve any problem, and their

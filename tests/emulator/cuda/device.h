@@ -51,6 +51,7 @@ const S* in_cluster_block(const S* own, int rank) {
 }
 
 inline Pack load_pack(const Pack* shared) { return *shared; }
+inline void keep_pack(Pack* shared, const Pack& pack) { *shared = pack; }
 void store_pack(void* global, const Pack& pack);
 
 void start_copy(Pack* shared, const void* global);
@@ -81,12 +82,22 @@ uint32_t narrow_pair(T, float low, float high) {
   return T::template narrow<uint32_t>(low) | T::template narrow<uint32_t>(high) << 16;
 }
 
-bool emulate(const void* address, const Launch& launch, const std::function<void()>& kernel);
+// `epilogue` is the one that a tile kernel applies, else -1.
+bool emulate(const void* address, int epilogue, const Launch& launch,
+             const std::function<void()>& kernel);
 
 template <class... Arguments>
 bool launch(void (*kernel)(Arguments...), const Launch& launch, const Context&,
             std::type_identity_t<Arguments>... arguments) {
-  return emulate(reinterpret_cast<const void*>(kernel), launch, [&] { kernel(arguments...); });
+  int epilogue = -1;
+  const auto look_at = [&](const auto& job) {
+    if constexpr (requires { job.applying; }) {
+      if (job.applies) epilogue = static_cast<int>(job.applying);
+    }
+  };
+  (look_at(arguments), ...);
+  return emulate(reinterpret_cast<const void*>(kernel), epilogue, launch,
+                 [&] { kernel(arguments...); });
 }
 
 }  // namespace torchnorm::cuda
