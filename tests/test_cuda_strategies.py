@@ -132,9 +132,10 @@ def test_launch_counts():
         assert settings.launches == 3
 
 
-def test_no_grid_by_default_beside_a_process_group(tmp_path):
+def test_no_grid_by_default_beside_collectives_that_may_run_kernels(tmp_path):
     script = f"""
 import torch
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from tests import emulator
 from tests.conftest import backend
 from torchnorm.tuning import plan, strategy
@@ -144,6 +145,9 @@ with backend("emulated-default"):
     emulator.configure(emulator.H100)
     assert plan(x).strategy == "grid"
     torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=0, world_size=1)
+    assert plan(x).strategy == "grid"
+    torch.distributed.destroy_process_group()
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     assert plan(x).strategy == "two_pass"
     with strategy("any"):
         assert plan(x).strategy == "grid"
