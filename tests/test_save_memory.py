@@ -24,6 +24,7 @@ from torchnorm._core import compat, kernels, rebuilding
 from torchnorm.compiler import backend, memory
 
 SHAPE = (2, 4, 6, 6)
+REBUILDS_IN_MIXED = 5  # its four norms, and one of them again for the concatenation
 
 
 def conv(inputs=4):
@@ -149,7 +150,7 @@ def test_the_same_bits_on_each_device(device):
     def run(model, call):
         return outcome(model.to(device), call, sample().to(device))
 
-    assert_option_changes_nothing(lambda: residual(2), run=run)
+    assert_option_changes_nothing(lambda: nn.Sequential(residual(2), Mixed()), run=run)
 
 
 @pytest.mark.parametrize("inner", [None, "aot_eager"])
@@ -165,7 +166,7 @@ def test_the_same_bits_under_autocast_in_channels_last_at_a_second_size(rebuilt)
 
     # The first norm's output is float32, and the convolution keeps a copy in bfloat16.
     assert_option_changes_nothing(lambda: nn.Sequential(nn.BatchNorm2d(4), Mixed()), run=run)
-    assert len(rebuilt) == 2 * 5
+    assert len(rebuilt) == 2 * (1 + REBUILDS_IN_MIXED)
 
 
 def test_eval_mode_and_frozen_norms(rebuilt):
@@ -175,7 +176,7 @@ def test_eval_mode_and_frozen_norms(rebuilt):
         return model
 
     assert_option_changes_nothing(frozen)
-    assert len(rebuilt) == 4  # those of Mixed; the frozen ones keep gates and no input
+    assert len(rebuilt) == REBUILDS_IN_MIXED  # the frozen ones keep gates and no input
 
 
 @pytest.mark.parametrize("way", ["optimize", None, "aot_eager", "inductor"])
@@ -214,6 +215,19 @@ def test_each_output_is_rebuilt_once_and_freed_after_its_last_use(pair, rebuilt)
             torch.autograd.grad(y.sum(), x, retain_graph=retain)
         assert len(rebuilt) == 6 and left == [0]
         assert "aten::convolution" not in {event.name for event in profile.events()}
+
+
+def test_a_skip_connection_is_not_held_across_the_net(rebuilt):
+    class Skips(Writes):
+        def forward(self, x):
+            skip = self.norms[0](self.first(x))
+            return self.last(torch.cat([skip, self.skip(skip)]))
+
+    model, left = optimized(Skips(None), True), []
+    y = model(sample())
+    y.grad_fn.register_hook(lambda *_: left.append((len(rebuilt), alive(rebuilt))))
+    y.sum().backward()
+    assert left == [(1, 0)] and len(rebuilt) == 2
 
 
 def test_retain_graph_partial_and_double_backward(pair, rebuilt):

@@ -34,6 +34,11 @@ class _Value:
                 source.add_user()
         return self
 
+    def apart(self) -> "_Value":
+        """A value of its own for one more user, if to make it a second time is a single pass."""
+        one_pass = self._sources and not any(source._sources for source in self._sources)
+        return _Value(self._make, self._sources) if one_pass and self._users else self
+
     def take(self) -> Tensor:
         current, held, self._held = compat.current_backward_pass(), self._held, None
         if held and held[0] == current:
@@ -48,13 +53,22 @@ class _Value:
             self._held = (current, tensor, uses - 1)
         return tensor
 
+    def unpack(self) -> Tensor:
+        """As `take`, for a node of autograd's. If this is the only one, and will not run again, the
+        sources can go before it allocates its gradients."""
+        tensor = self.take()
+        only_use = self._sources and self._users == 1 and compat.is_in_backward()
+        if only_use and not compat.backward_keeps_graph():
+            self._make, self._sources = lambda: tensor, ()
+        return tensor
+
 
 def _let_go(reference: "weakref.ref[_Value]") -> None:
     if value := reference():
         value._held = None
 
 
-compat.hide_from_dynamo(_Value.take, _let_go)
+compat.hide_from_dynamo(_Value.unpack, _let_go)
 
 
 class _Place(NamedTuple):
@@ -104,15 +118,21 @@ class Recorder:
         self._recipes.clear()
         self._handed_on.clear()
 
-    def record(self, result: Tensor, make: Callable[..., Tensor], *sources: Tensor) -> None:
-        """`make(*sources)` gives `result`, unless that is only a view of one of them."""
+    def record(
+        self, result: Tensor, make: Callable[..., Tensor], *sources: Tensor, distant: bool = False
+    ) -> None:
+        """`make(*sources)` gives `result`, unless that is only a view of one of them.
+
+        `distant`: the sources' other users may be far away, too far to hold them for.
+        """
         if not all(map(_is_ordinary, (result, *sources))):
             return
         storage = result.untyped_storage()
         if all(source.untyped_storage() is not storage for source in sources):
             forms = [(source.device, source.dtype) for source in sources]
             follow = functools.partial(_follow, make, forms, result.stride())
-            recipe = _Value(follow, [self.source(source) for source in sources])
+            values = [self.source(source) for source in sources]
+            recipe = _Value(follow, [value.apart() if distant else value for value in values])
             self._recipes[storage] = _Known.of(result, recipe)
 
     def _find(self, tensor: Tensor) -> _Value | None:
@@ -179,7 +199,7 @@ def run(graph: Callable[..., Any], *inputs: Any) -> Any:
         return graph(*inputs)
     recorder = Recorder()
     try:
-        with torch.autograd.graph.saved_tensors_hooks(recorder, _Value.take):
+        with torch.autograd.graph.saved_tensors_hooks(recorder, _Value.unpack):
             return graph(*inputs)
     finally:
         recorder.forget()
@@ -249,5 +269,6 @@ def step(function: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
             return function(*args, **kwargs)
 
     with torch.no_grad():  # as autograd calls the user's hooks
-        recorder.record(result, again, *sources)
+        # A U-Net's concatenation joins its two ends.
+        recorder.record(result, again, *sources, distant=function in (torch.cat, torch.concat))
     return result
