@@ -67,7 +67,7 @@ WAYS: dict[str, Callable[[nn.Module], Any]] = {
     "deleted": delete_norms,
     "inductor": torch.compile,
     "backend": lambda model: torch.compile(model, backend=backend),
-    "fused": lambda model: torch.compile(model, backend=backend, options={"inner": None}),
+    "fused": lambda model: torch.compile(model, backend=backend, options={"inner": "eager"}),
     "folded": fuse,
 }
 

@@ -58,7 +58,7 @@ def detr(tiny: bool = False) -> nn.Module:
     body: Any = {"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32], "depths": [1, 2, 1, 1]}
     head: Any = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 4}
     head |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
-    backbone = ResNetConfig(out_features=["stage4"], **(body if tiny else {}))
+    backbone = ResNetConfig(**{"out_features": ["stage4"], **(body if tiny else {})})
     config = DetrConfig(backbone_config=backbone, dropout=0.0, **(head if tiny else {}))
     return Adapter(DetrForObjectDetection(config), lambda model, x: model(x).logits)
 
@@ -83,7 +83,7 @@ def diffusion_unet(tiny: bool = False) -> nn.Module:
 
     widths = (8, 16) if tiny else (64, 128, 128)
     plain = len(widths) - 1
-    model = UNet2DModel(
+    model: Any = UNet2DModel(
         block_out_channels=widths,
         down_block_types=("DownBlock2D",) * plain + ("AttnDownBlock2D",),
         up_block_types=("AttnUpBlock2D",) + ("UpBlock2D",) * plain,

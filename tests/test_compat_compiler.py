@@ -77,6 +77,7 @@ def test_a_checkpoint_is_an_operator_whose_graph_holds_its_context():
 @pytest.mark.parametrize(
     ("part", "names"),
     [
+        ("compiler", ["dynamic_sources"]),
         ("dynamo", list(tracing._DYNAMO_SETTINGS)),
         ("shapes", ["backed_size_oblivious"]),
         ("inductor", ["unsafe_marked_cacheable_functions", "force_layout_optimization"]),

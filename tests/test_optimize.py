@@ -259,6 +259,7 @@ UNTRACEABLE = {
     "number": lambda m, x: x * x.max().item(),
     "print": lambda m, x: print("once") or x,
     "numpy": lambda m, x: x * torch.from_numpy(np.random.rand(5)),
+    "random": lambda m, x: x * random.random(),
     "function": lambda m, x: Cube.apply(x),
     "checkpoint": lambda m, x: checkpoint(F.dropout, x, use_reentrant=False),
 }
@@ -276,7 +277,7 @@ def test_what_dynamo_cannot_take_runs_as_it_did(name, capsys):
 def test_pythons_own_state_changes_once_for_each_call(traces, monkeypatch):
     def between(m, x):
         m.history.append(len(m.history))
-        return x * len(m.history) * random.random()
+        return x * len(m.history)
 
     monkeypatch.setattr("torchnorm.compiler.tracing._FREE_TRACES", 2)
     model, stock = twins(Network(between))
@@ -413,7 +414,7 @@ def test_functional_call_uses_the_weights_that_it_is_given():
 
 
 def test_twenty_sizes_take_two_traces_in_each_mode(traces):
-    layers = nn.Conv2d(4, 4, 3, 2, 1), Block(), nn.MaxPool2d(2), Block()
+    layers = nn.Conv2d(4, 4, 3, 2, 1), Block(), nn.Conv2d(4, 4, 2, 2), Block()
     model, stock = twins(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     shapes = [(2, 8, 8), (3, 8, 8), (1, 8, 8), (3, 4, 4), (3, 4, 9)]
     shapes += [(2 + n % 3, 5 + n, 21 - n) for n in range(15)]

@@ -223,7 +223,7 @@ class _Call(_Region):
 
     def __init__(self, module: nn.Module, name: str, save_memory: bool) -> None:
         super().__init__(module, name, save_memory)
-        self.pieces: dict[tuple[nn.Module, ...], nn.Module] = {}
+        self.pieces: dict[tuple[nn.Module, nn.Module], nn.Module] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module

@@ -248,8 +248,9 @@ CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a checkpoint's
 
 
 def config_of(part: str) -> Any:
-    """The settings of "dynamo", "inductor" or "shapes"."""
+    """The settings of "compiler", "dynamo", "inductor" or "shapes"."""
     paths = {
+        "compiler": "torch.compiler.config",
         "dynamo": "torch._dynamo.config",
         "inductor": "torch._inductor.config",
         "shapes": "torch.fx.experimental._config",

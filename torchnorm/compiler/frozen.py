@@ -87,7 +87,7 @@ def _from_buffers(scale: Node, shift: Node, aliases: Aliases) -> dict[str, Any] 
     try:
         scale = _source(scale)
         weight, inverse = map(_source, nodes.terms(scale, {"mul"}))
-        (total,) = inverse.args if nodes.name(inverse) == "rsqrt" else ()
+        total: Any = inverse.args[0] if nodes.name(inverse) == "rsqrt" else None
         var, eps = map(_source, nodes.terms(total, {"add"}))
         bias, moved = map(_source, nodes.terms(_source(shift), {"sub"}))
         mean, same_scale = map(_source, nodes.terms(moved, {"mul"}))

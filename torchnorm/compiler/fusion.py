@@ -103,7 +103,9 @@ def _rewrite_call(node: Node, findings: dict[Node, Finding]) -> bool:
         return False
     findings[node] = Finding(nodes.layer(node))
     try:
-        return bool(norms.from_layer(node)) if ours else norms.from_torch(node)
+        if not ours:
+            return norms.from_torch(node)
+        norms.from_layer(node)
     except norms.LeftAlone as reason:
         findings[node].served, findings[node].obstacle = False, str(reason)
-        return False
+    return False

@@ -92,8 +92,8 @@ def describe(keywords: Any) -> Call:
 
 def updated(norm: Node) -> list[Node]:
     """The buffers that a call to `normalise` writes to."""
-    calls = (norm.kwargs, norm.kwargs.get("side") or {})
-    tracking: Any = [call for call in calls if call.get("batch_statistics", True)]
+    calls: Any = (norm.kwargs, norm.kwargs.get("side") or {})
+    tracking = [call for call in calls if call.get("batch_statistics", True)]
     return [call[key] for call in tracking for key in _BUFFERS if call.get(key) is not None]
 
 

@@ -57,7 +57,7 @@ class _Attempt:
     does not refer to the model."""
 
     latest: types.SimpleNamespace  # the region's
-    names: dict[int, str]  # of the region's modules, by id
+    names: dict[int | None, str]  # of the region's modules, by id
     save_memory: bool
     started: bool = False  # to run the graph
     refusal: str | None = None
@@ -204,7 +204,7 @@ class Traces:
             with (
                 compat.config_of("dynamo").patch(_DYNAMO_SETTINGS),
                 compat.config_of("shapes").patch(backed_size_oblivious=varies),
-                torch.compiler.config.patch(dynamic_sources=_ARGUMENTS if varies else ""),
+                compat.config_of("compiler").patch(dynamic_sources=_ARGUMENTS if varies else ""),
             ):
                 compiled = torch.compile(self._function, backend=_backend, fullgraph=True)
                 return compiled(module, self._name, args, kwargs)
