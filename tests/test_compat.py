@@ -171,3 +171,14 @@ def test_distributed(tmp_path):
         finally:
             dist.destroy_process_group()
         assert not compat.process_groups
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_layer_is_labelled_as_torchs(strict):
+    def labels(package):
+        model = nn.Sequential(package.BatchNorm2d(2), nn.ReLU(), package.GroupNorm(1, 2))
+        graph = torch.export.export(model, (torch.ones(2, 2, 2, 2),), strict=strict).graph
+        calls = (node for node in graph.nodes if node.op == "call_function")
+        return [(node.target, list(node.meta["nn_module_stack"].values())) for node in calls]
+
+    assert labels(torchnorm) == labels(nn)

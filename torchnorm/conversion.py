@@ -79,6 +79,8 @@ class Report(tuple[Entry, ...]):
         names, kinds = (max((len(row[column]) for row in rows), default=0) for column in (0, 1))
         lines = [f"{name:{names}}  {kind:{kinds}}  {note}".rstrip() for name, kind, note in rows]
         total = f"{sum(e.converted for e in self)} of {len(self)} normalisation layers converted"
+        if fused := sum(e.note.startswith("fused with") for e in self):
+            total += f", and {fused} fused by optimize"
         return "\n".join([*lines, total])
 
 

@@ -54,6 +54,30 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def export_as_stock() -> None:
+    """Has torch.export label the layer that is running with the class that it stands in for."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_relabel_in_dynamo)
+    elif mode := torch.fx.experimental.proxy_tensor.get_proxy_mode():
+        _relabel(getattr(mode.tracer, "module_stack", {}))
+
+
+def _relabel_in_dynamo(context: Any) -> None:
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    while frame is not None:  # each has a copy
+        _relabel(frame.nn_module_stack)
+        frame = getattr(frame, "parent", None)
+
+
+def _relabel(module_stack: dict[str, tuple[str, type]]) -> None:
+    for key, (path, kind) in module_stack.items():
+        if kind.__module__.startswith("torchnorm.layers"):
+            stock = next(k for k in kind.__mro__ if not k.__module__.startswith("torchnorm."))
+            module_stack[key] = (path, stock)
+
+
 def inductor_is_freezing() -> bool:
     """Whether Inductor will turn parameters into constants, and fold what it can."""
     config = sys.modules.get("torch._inductor.config")

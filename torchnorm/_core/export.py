@@ -2,12 +2,15 @@
 
 from torch import Tensor
 
-from torchnorm._core import reference, stock
+from torchnorm._core import compat, reference, stock
 from torchnorm._core.call import Operands, Running, Settings
 
 
 def normalise(operands: Operands, settings: Settings, running: Running) -> Tensor:
     """torch's own norm and bookkeeping wherever they mean the same, since runtimes can fold it."""
+    plain = operands.residual is operands.mask is None and settings.activation == "identity"
+    if plain and compat.is_exporting():  # quantisers go by the class in a node's label
+        compat.export_as_stock()
     cumulative = settings.batch_statistics and running.momentum is None
     if operands.mask is not None or settings.ranks is not None or cumulative:
         alone = operands._replace(residual=None, slopes=None)

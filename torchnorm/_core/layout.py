@@ -46,7 +46,7 @@ def dense(operands: Operands, order: torch.memory_format) -> Operands:
 def ordinary(tensor: Tensor) -> Tensor:
     """The same values in a plain tensor whose memory holds them. It is differentiable."""
     tensor = compat.unwrap_if_escaped(tensor)
-    if type(tensor) not in PLAIN:
+    if type(tensor) not in PLAIN and compat.only_carries_metadata(tensor):
         tensor = tensor.as_subclass(Tensor)
     return tensor.clone() if tensor.is_neg() or compat.is_lazy_zero(tensor) else tensor
 

@@ -178,16 +178,6 @@ def _is_out_of(order: torch.memory_format, output: Tensor) -> bool:
     return compat.is_in_torch_func() or not output.is_contiguous(memory_format=order)
 
 
-def takes(call: Call) -> bool:
-    """Whether the kernels would serve a call, whose tensors may be a compiler's stand-ins."""
-    try:
-        call = checks.check(call)
-    except (RuntimeError, TypeError, ValueError):
-        return False
-    x = call.operands.input
-    return x.layout == torch.strided and not _is_opaque(call) and backends.serve(x.device)
-
-
 def _counts(call: Call) -> bool:
     """Whether the kernels can count in the call's counter."""
     counter, device = call.running.batches, call.operands.input.device
@@ -217,16 +207,17 @@ def _passes_for(call: Call) -> Any:
         if compat.inductor_is_freezing() and not differentiated:
             return None  # Inductor folds torch's norm into the convolution before it
     # Only the operators track InstanceNorm's statistics.
-    seen = compat.dispatch_modes() or any(map(compat.is_traced, _tensors(call)))
+    seen = compat.dispatch_modes() or compat.is_traced(operands.input)
     return operators if seen or (settings.groups and running.mean is not None) else kernels
 
 
 def _by_kernels(call: Call, order: torch.memory_format, way: Way) -> Any:
     def plain(values: tuple[Any, ...]) -> list[Any]:
-        return [layout.ordinary(t) if _is_real(t) else t for t in values]
+        return [layout.ordinary(t) if isinstance(t, Tensor) else t for t in values]
 
     operands, settings, running = call if call.settings.ranks is None else _with_offset_added(call)
-    operands, running = Operands(*plain(operands)), Running(*plain(running))
+    if not compat.is_traced(operands.input):
+        operands, running = Operands(*plain(operands)), Running(*plain(running))
     # numpy's numbers, for one, are not Python's.
     if not isinstance(settings.eps, (float, torch.SymFloat)):
         settings = settings._replace(eps=float(settings.eps))
@@ -235,10 +226,6 @@ def _by_kernels(call: Call, order: torch.memory_format, way: Way) -> Any:
     if not isinstance(running.momentum, (float, torch.SymFloat, type(None))):
         running = running._replace(momentum=float(running.momentum))
     return autograd.normalise(layout.dense(operands, order), settings, running, way)
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and not compat.is_traced(value)
 
 
 def _with_offset_added(call: Call) -> Call:

@@ -130,6 +130,9 @@ class _NormGradients(torch.autograd.Function):
         return *_second_order(input, weight, grad, ctx.statistics, ctx.settings, *grads), None, None
 
 
+compat.hide_from_dynamo(_NormGradients.backward)
+
+
 def _is_ordinary(grad: Tensor) -> bool:
     return kernels.can_read(grad) and not compat.is_batched_gradient(grad)
 

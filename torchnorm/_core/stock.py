@@ -36,7 +36,8 @@ def norm(operands: Operands, settings: Settings, running: Running) -> Tensor:
     elif mean is None:
         z = F.group_norm(x, groups, weight, bias, eps)
     else:
-        z = F.instance_norm(x, mean, var, weight, bias, True, momentum, eps)
+        # torch's has a wrong gradient for one channels_last sample, and copies any more of them.
+        z = F.instance_norm(x.contiguous(), mean, var, weight, bias, True, momentum, eps)
     z = z if z.dtype == x.dtype else z.to(x.dtype)  # autocast may widen it
     return z.movedim(1, settings.channel_dim).contiguous() if moved else z
 

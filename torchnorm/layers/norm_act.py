@@ -51,6 +51,8 @@ class _NormAct(nn.Module):
             return "the kernels do not have it"
         if _is_watched(self.drop) or _is_watched(self.act):
             return "`act` or `drop` has a hook"
+        if compat.is_exporting():
+            return "the exported graph is to be timm's"
         return None
 
     def fusion_note(self) -> str:

@@ -1,0 +1,1 @@
+"""Programs that use torchnorm. The tests import them."""
