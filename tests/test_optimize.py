@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchnorm
@@ -322,10 +322,18 @@ def test_an_error_inside_a_block_of_another_mode_leaves_that_mode(capsys):
     assert notes(model) == FUSED and capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_inside_a_checkpoint(reentrant):
+def saving_convolutions():
+    return create_selective_checkpoint_contexts([torch.ops.aten.convolution.default])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_reentrant": True}, {"context_fn": saving_convolutions}],
+    ids=["plain", "reentrant", "selective"],
+)
+def test_inside_a_checkpoint(options):
     (model, stock), x = twins(), images().requires_grad_()
-    got = step(model, x, lambda x: checkpoint(model, x, use_reentrant=reentrant))
+    got = step(model, x, lambda x: checkpoint(model, x, **{"use_reentrant": False} | options))
     assert_close(got, step(stock, x))
     assert_close(model.state_dict(), stock.state_dict())
     assert notes(model) == FUSED

@@ -182,7 +182,7 @@ class _Region(_Attribute):
 
     def is_watched(self) -> bool:
         """Whether a tool is following the call, which must then see the model's own steps."""
-        watched = compat.is_watched() or compat.are_modules_watched()
+        watched = compat.are_modules_watched()
         if watched:
             self.called_at, self.obstacle = next(_clock), "a tracer, mode or global hook is active"
         return watched

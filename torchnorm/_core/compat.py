@@ -248,9 +248,14 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def are_modules_watched() -> bool:
-    """By torch.fx, or by a hook on all of them."""
+    """By a tracer, a transform, a hook on all of them, or any dispatch mode but a checkpoint's."""
+    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_modes()))
     return bool(
-        torch_module._has_any_global_hook() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+        any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes)
+        or _jit_is_tracing()
+        or is_transforming()
+        or torch_module._has_any_global_hook()
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
 
 
