@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import sys
 import weakref
@@ -10,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -80,20 +82,25 @@ def optimized(model, save_memory):
 def by_backend(inner):
     def prepare(model, save_memory):
         options = {"inner": inner, "save_memory": save_memory}
-        return torch.compile(lambda x: model(x), backend=backend, options=options, dynamic=False)
+        # Dynamo limits the graphs of one code object.
+        call = lambda x: model(x)  # noqa: E731
+        call.__code__ = call.__code__.replace()
+        return torch.compile(call, backend=backend, options=options, dynamic=False)
 
     return prepare
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.fixture(scope="module")
-def pair():
-    """One model without the option and with it. Tracing takes a while, so tests share them."""
+def traced():
     return [optimized(made(residual), save_memory) for save_memory in (False, True)]
+
+
+@pytest.fixture
+def pair(traced):
+    """One model without the option and with it. Tracing takes a while, so tests share them."""
+    for model in traced:
+        model.load_state_dict(made(residual).state_dict())
+    return traced
 
 
 @pytest.fixture
@@ -193,16 +200,16 @@ def test_it_holds_less(way):
     assert with_option <= without - 3 * x.nbytes
 
 
-def test_only_the_inputs_of_norms_are_kept_and_the_users_hooks_get_each_once():
+def test_only_the_inputs_of_norms_are_kept_and_the_users_hooks_get_each_once(pair):
     def large_tensors(model, x):
         seen = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t):
+        with saved_tensors_hooks(lambda t: seen.append(t) or t, lambda t: t):
             model(x)
         return sum(t.nbytes for t in seen if t.dim() == 4 and t.size(0) == len(x)) / x.nbytes
 
     x = sample()
     # The input, the first convolution's output for each of its two users, and 7 norms' inputs.
-    assert large_tensors(optimized(made(residual), True), x) == 1 + 2 + 7
+    assert large_tensors(pair[1], x) == 1 + 2 + 7
 
 
 def test_each_output_is_rebuilt_once_and_freed_after_its_last_use(pair, rebuilt):
@@ -260,10 +267,8 @@ def test_a_forward_pass_alone_leaks_nothing(pair):
         gc.enable()
 
 
-def test_a_weight_that_changes_before_backward_raises_and_a_bias_does_not():
-    model = made(residual)
-    expected = outcome(model, optimized(model, False))[1]
-    model, x = optimized(made(residual), True), sample()
+def test_a_weight_that_changes_before_backward_raises_and_a_bias_does_not(pair):
+    expected, model, x = outcome(pair[0], pair[0])[1], pair[1], sample()
     y = model(x)
     with torch.no_grad():
         model[1].norm.bias.add_(1)  # which torch's layer does not keep
@@ -322,42 +327,46 @@ def test_an_output_that_is_changed_after_it_was_saved_raises():
         optimized(Late(None), True)(sample()).sum().backward()
 
 
-def once_only():
-    """Like an offloader, which gives each tensor back once."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: [t.clone()], list.pop)
+def under(hooks):
+    def run(model, x):
+        with hooks:
+            return model(x)
+
+    return run
 
 
+# Each with the number of outputs that are rebuilt inside it.
 SURROUNDINGS = {
-    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
-    "reentrant": lambda model, x: checkpoint(model, x, use_reentrant=True),
-    "save_on_cpu": lambda model, x: torch.autograd.graph.save_on_cpu(),
-    "offloader": lambda model, x: once_only(),
+    "checkpoint": (functools.partial(checkpoint, use_reentrant=False), 6),
+    "reentrant": (functools.partial(checkpoint, use_reentrant=True), 6),
+    "save_on_cpu": (under(save_on_cpu()), 6),
+    "one unpacking": (under(saved_tensors_hooks(lambda t: [t.detach()], list.pop)), 6),
+    "rounding": (under(saved_tensors_hooks(torch.Tensor.bfloat16, torch.Tensor.float)), 0),
 }
 
 
 @pytest.mark.parametrize("name", SURROUNDINGS)
-def test_inside_the_users_checkpoint_or_hooks(name, rebuilt):
-    def run(model, call):
-        x = sample()
-        result = SURROUNDINGS[name](call, x)
-        with contextlib.nullcontext() if torch.is_tensor(result) else result:
-            y = result if torch.is_tensor(result) else call(x)
-        y.square().sum().backward()
-        return x.grad, [p.grad for p in model.parameters()], model.state_dict()
-
-    assert_option_changes_nothing(lambda: residual(2), run=run)
-    assert len(rebuilt) == 4
-
-
-def test_hooks_that_change_the_dtype_and_the_layout(pair):
-    def pack(t):
-        return t.double().contiguous(memory_format=torch.channels_last) if t.dim() == 4 else t
+def test_inside_the_users_checkpoint_or_hooks(name, pair, rebuilt):
+    surround, rebuilds = SURROUNDINGS[name]
 
     def run(model):
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t.float()):
-            return outcome(model, model)[1]
+        x = sample()
+        model.zero_grad()
+        surround(model, x).square().sum().backward()
+        return x.grad, [p.grad for p in model.parameters()], model.state_dict()
 
-    torch.testing.assert_close(*map(run, pair))
+    assert_same_bits(*map(run, pair))
+    assert len(rebuilt) == rebuilds
+
+
+def test_offloading_that_changes_the_layout(rebuilt):
+    def run(model):
+        x = sample().double().contiguous(memory_format=torch.channels_last)
+        return outcome(model, functools.partial(under(save_on_cpu(pin_memory=True)), model), x)
+
+    stock, model = (made(Mixed, torch.float64) for _ in range(2))
+    torch.testing.assert_close(run(optimized(model, True)), run(stock))
+    assert len(rebuilt) == REBUILDS_IN_MIXED
 
 
 @pytest.mark.parametrize("inner", [None, "aot_eager"])
@@ -420,7 +429,7 @@ def test_torchs_private_names():
     assert called[1::2] == ["end", "end"] and called[0] != called[2]
     assert compat.version(torch.ones(1).add_(1)) == 1
     assert compat.pack_hook() is compat.users_hooks() is None
-    with torch.autograd.graph.saved_tensors_hooks(abs, float):
+    with saved_tensors_hooks(abs, float):
         seen = rebuilding.run(lambda: (type(compat.pack_hook()), compat.users_hooks()))
     assert seen == (rebuilding.Recorder, (abs, float))
 
@@ -447,10 +456,10 @@ def check_ranks(rank):
     def wrapped(wrap):
         return lambda model, save_memory: (call := wrap(optimized(model, save_memory)), call)
 
-    def traced(model, save_memory):
+    def compiled(model, save_memory):
         return by_backend("aot_eager")(model, save_memory), model
 
-    for prepare in (*map(wrapped, (DistributedDataParallel, by_block, flat)), traced):
+    for prepare in (*map(wrapped, (DistributedDataParallel, by_block, flat)), compiled):
         results = []
         for save_memory in (False, True):
             model = torchnorm.convert(made(lambda: residual(1)), sync=True)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchnorm._core import compat, kernels, layout
+from torchnorm._core import compat, kernels, layout, saving
 from torchnorm._core.call import Operands, ResidualNorm, Settings
 
 
@@ -105,6 +105,8 @@ class Recorder:
     def __init__(self) -> None:
         self.outer_hooks = compat.users_hooks()
         self.wants_norms = False
+        # What is rebuilt from a rounded source is not what the user's hooks would have returned.
+        self._hooks_may_round, self._is_exact = saving.has_lossy_hooks(), True
         # By storage, so that a view is found too.
         self._recipes: weakref.WeakKeyDictionary[Any, _Known] = weakref.WeakKeyDictionary()
         # The sources that the user's hooks have, and need not be given again.
@@ -125,13 +127,14 @@ class Recorder:
 
         `distant`: the sources' other users may be far away, too far to hold them for.
         """
-        if not all(map(_is_ordinary, (result, *sources))):
+        if not (self._is_exact and all(map(_is_ordinary, (result, *sources)))):
             return
         storage = result.untyped_storage()
-        if all(source.untyped_storage() is not storage for source in sources):
-            forms = [(source.device, source.dtype) for source in sources]
-            follow = functools.partial(_follow, make, forms, result.stride())
-            values = [self.source(source) for source in sources]
+        if any(source.untyped_storage() is storage for source in sources):
+            return
+        values = [self.source(source) for source in sources]
+        if self._is_exact:
+            follow = functools.partial(_follow, make, result.stride())
             recipe = _Value(follow, [value.apart() if distant else value for value in values])
             self._recipes[storage] = _Known.of(result, recipe)
 
@@ -163,7 +166,18 @@ class Recorder:
             kept = tensor if tensor.grad_fn is None else tensor.detach()
             return _Value(functools.partial(_unchanged, kept, compat.version(tensor)))
         pack, unpack = self.outer_hooks
-        return _Value(functools.partial(unpack, pack(tensor)))
+        packed = pack(tensor)
+        if self._hooks_may_round and not _contains(packed, tensor):
+            self._is_exact = False
+        return _Value(functools.partial(unpack, packed))
+
+
+def _contains(packed: Any, tensor: Tensor) -> bool:
+    """As the result of a hook that only looks does."""
+    return _is_ordinary(tensor) and any(
+        _is_ordinary(leaf) and leaf.untyped_storage() is tensor.untyped_storage()
+        for leaf in compat.leaves(packed)
+    )
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -182,12 +196,10 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
     return tensor
 
 
-def _follow(
-    make: Callable[..., Tensor], forms: Sequence[Any], strides: Sequence[int], *sources: Tensor
-) -> Tensor:
-    """The user's hooks may have returned the sources in another dtype or layout."""
+def _follow(make: Callable[..., Tensor], strides: Sequence[int], *sources: Tensor) -> Tensor:
+    """The user's hooks may have returned the sources in another layout."""
     with torch.no_grad():
-        result = make(*(source.to(*form) for source, form in zip(sources, forms, strict=True)))
+        result = make(*sources)
         if result.stride() == strides:
             return result
         return result.new_empty_strided(result.shape, strides).copy_(result)

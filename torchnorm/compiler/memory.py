@@ -31,7 +31,7 @@ _WORTHWHILE = 0.75
 # Each takes one pass over its result, draws no random number, and returns memory of its own.
 _CHEAP = {
     *activations.CURVES,
-    *("cat", "concat", "add", "sub", "mul", "truediv", "interpolate", "pad"),
+    *("cat", "concat", "add", "sub", "mul", "div", "truediv", "interpolate", "pad"),
     *("tanh", "hardtanh", "hardsigmoid"),
 }
 _COPYING_VIEWS = {"to", "float", "contiguous", "reshape", "flatten"}  # they copy if they have to
@@ -110,7 +110,8 @@ def _is_worth_rebuilding(node: Node, chosen: dict[Node, int], aliases: Aliases) 
     if node.target is norms.normalise:
         residual: Any = node.kwargs.get("residual")
         return _keeps_input(node) and not (residual and aliases.is_exposed(residual, after=node))
-    if nodes.name(node) not in _CHEAP | _COPYING_VIEWS or not nodes.is_pure(node):
+    writes = nodes.is_in_place(node) or "out" in node.kwargs
+    if writes or nodes.name(node) not in _CHEAP | _COPYING_VIEWS:
         return False
     sources = [x for x in node.all_input_nodes if isinstance(nodes.example(x), Tensor)]
     if any(aliases.is_exposed(source, after=node) for source in sources):
