@@ -227,6 +227,14 @@ def test_the_model_may_change_afterwards():
         assert notes(model) == FUSED
 
 
+def test_a_cumulative_average_is_fused_once_it_is_converted():
+    model, stock = twins(nn.Sequential(nn.BatchNorm2d(4, momentum=None), nn.ReLU()))
+    assert_alike(model, stock)
+    torchnorm.optimize(torchnorm.convert(model))
+    assert_alike(model, stock)
+    assert notes(model) == {"0": "fused with relu"}
+
+
 def test_autocast():
     model, stock = (network.float() for network in twins(Block()))
     x = images().bfloat16()
