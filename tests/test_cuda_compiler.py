@@ -124,7 +124,7 @@ def test_accesses_are_16_bytes_wide_and_take_no_cache_hint(ptx):
     for target, files in ptx.items():
         entries = [entry for file in files for entry in file.read_text().split(".entry ")[1:]]
         kernels = [entry for entry in entries if "tile_kernel" in entry.partition("(")[0]]
-        assert len(kernels) == 18
+        assert len(kernels) == 20
         fetch = r"ld\.global\.cg\.v4" if target == "sm_75" else r"cp\.async\.cg\.shared"
         for kernel in kernels:
             name = kernel.partition("(")[0]

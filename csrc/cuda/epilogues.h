@@ -54,7 +54,7 @@ using Aligned = Variant<true, Epilogue::kNone, Epilogue::kRelu, Epilogue::kAddRe
                         Pass::kBackward ? Epilogue::kTwoGradients : Epilogue::kNormAdd,
                         Epilogue::kPrelu, Epilogue::kAny>;
 
-// This serves every pass. With eight lanes it would spill registers, and is two kernels instead.
+// This serves every pass. Only float32 has the registers for it; the others take the next two.
 using Ragged = Variant<false, Epilogue::kNone, Epilogue::kAny, Epilogue::kEvery>;
 using RaggedUnextended = Variant<false, Epilogue::kNone, Epilogue::kAny>;
 using RaggedExtended = Variant<false, Epilogue::kEvery>;

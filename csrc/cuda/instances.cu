@@ -9,7 +9,7 @@ Kernel<Pass> kernel_for([[maybe_unused]] bool aligned, [[maybe_unused]] bool ext
   if constexpr (kHasAlignedKernels<T>) {
     if (aligned) return tile_kernel<T, Aligned<Pass>, Pass>;
   }
-  if constexpr (kLanes<T> < 8) {
+  if constexpr (std::is_same_v<T, float>) {
     return tile_kernel<T, Ragged, Pass>;
   } else {
     return extended ? tile_kernel<T, RaggedExtended, Pass> : tile_kernel<T, RaggedUnextended, Pass>;
