@@ -224,6 +224,17 @@ def test_each_output_is_rebuilt_once_and_freed_after_its_last_use(pair, rebuilt)
         assert "aten::convolution" not in {event.name for event in profile.events()}
 
 
+def test_a_chain_of_residuals_is_not_held_all_at_once(rebuilt):
+    def run(model, call):
+        y = under(saved_tensors_hooks(lambda t: [t.detach()], list.pop))(call, sample())
+        y.grad_fn.register_hook(lambda *_: left.append(alive(rebuilt)))
+        return torch.autograd.grad(y.square().sum(), list(model.parameters()))
+
+    left = []
+    assert_option_changes_nothing(lambda: residual(5), run=run)
+    assert left[0] == 0 and left[1] <= 2  # the fourth, and the fifth itself
+
+
 def test_a_skip_connection_is_not_held_across_the_net(rebuilt):
     class Skips(Writes):
         def forward(self, x):
@@ -410,7 +421,7 @@ def test_a_chain_of_a_thousand_blocks(rebuilt):
         assert_same_bits(torch.autograd.grad(loss, weight), expected)
     finally:
         sys.setrecursionlimit(limit)
-    assert 930 < len(rebuilt) < 1000
+    assert 1000 < len(rebuilt) < 2000  # none more than twice
 
 
 def test_the_option_must_be_a_bool():

@@ -19,12 +19,18 @@ from torchnorm._core import compat, kernels, layout, saving
 from torchnorm._core.call import Operands, ResidualNorm, Settings
 
 
+# On the way to the end of a chain of residuals, one value in so many is held for its later users.
+# Those in between are rebuilt a second time, from that one.
+_STRETCH = 4
+
+
 class _Value:
     """A tensor that is made once in a backward pass, however many use it."""
 
     def __init__(self, make: Callable[..., Tensor], sources: Sequence["_Value"] = ()) -> None:
         self._make, self._sources = make, sources
         self._users = 0
+        self.depth: int = max((source.depth + 1 for source in sources), default=0)
         self._held: tuple[int, Tensor, int] | None = None  # the pass, the tensor, the uses to come
 
     def add_user(self) -> "_Value":
@@ -34,10 +40,11 @@ class _Value:
                 source.add_user()
         return self
 
-    def apart(self) -> "_Value":
-        """A value of its own for one more user, if to make it a second time is a single pass."""
-        one_pass = self._sources and not any(source._sources for source in self._sources)
-        return _Value(self._make, self._sources) if one_pass and self._users else self
+    def apart(self, floor: int) -> "_Value":
+        """For one more user, who shares with the others only the values up to that depth."""
+        if self.depth <= floor or not self._users:
+            return self
+        return _Value(self._make, [source.apart(floor) for source in self._sources])
 
     def take(self) -> Tensor:
         current, held, self._held = compat.current_backward_pass(), self._held, None
@@ -121,11 +128,17 @@ class Recorder:
         self._handed_on.clear()
 
     def record(
-        self, result: Tensor, make: Callable[..., Tensor], *sources: Tensor, distant: bool = False
+        self,
+        result: Tensor,
+        make: Callable[..., Tensor],
+        *sources: Tensor,
+        distant: bool = False,
+        chained: bool = False,
     ) -> None:
         """`make(*sources)` gives `result`, unless that is only a view of one of them.
 
         `distant`: the sources' other users may be far away, too far to hold them for.
+        `chained`: it is a link in a chain of residuals.
         """
         if not (self._is_exact and all(map(_is_ordinary, (result, *sources)))):
             return
@@ -133,9 +146,13 @@ class Recorder:
         if any(source.untyped_storage() is storage for source in sources):
             return
         values = [self.source(source) for source in sources]
+        depth = 1 + max(value.depth for value in values)
+        if distant:
+            values = [value.apart(0) if value.depth == 1 else value for value in values]
+        elif chained and depth % _STRETCH == 0:
+            values = [value.apart(depth - _STRETCH) for value in values]
         if self._is_exact:
-            follow = functools.partial(_follow, make, result.stride())
-            recipe = _Value(follow, [value.apart() if distant else value for value in values])
+            recipe = _Value(functools.partial(_follow, make, result.stride()), values)
             self._recipes[storage] = _Known.of(result, recipe)
 
     def _find(self, tensor: Tensor) -> _Value | None:
@@ -256,7 +273,7 @@ def offer_norm(
         return kernels.forward(again, settings, rebuilt_from=statistics, residual_norm=side)[0]
 
     large = [tensor for tensor in (operands.input, operands.residual) if tensor is not None]
-    recorder.record(output, apply, *large)
+    recorder.record(output, apply, *large, chained=operands.residual is not None)
 
 
 def _copy(tensor: Tensor | None) -> Tensor | None:

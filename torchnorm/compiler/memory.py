@@ -22,8 +22,8 @@ from torchnorm._core import activations, compat, rebuilding
 from torchnorm.compiler import nodes, norms
 from torchnorm.compiler.aliases import Aliases
 
-# To rebuild the end of a chain of residuals is to hold all of it at once. Keeping one value in so
-# many bounds that, and the recursion, and still rebuilds each of the others only once.
+# To rebuild the end of a chain of residuals is to rebuild all of it. Keeping one value in so many
+# bounds the recursion, and what is held on the way.
 LONGEST_CHAIN = 16
 # A step is rebuilt if what must be kept for that alone is at most this share of its result.
 _WORTHWHILE = 0.75
