@@ -18,7 +18,6 @@ from torch import Tensor
 from torchnorm._core import compat, kernels, layout, saving
 from torchnorm._core.call import Operands, ResidualNorm, Settings
 
-
 # On the way to the end of a chain of residuals, one value in so many is held for its later users.
 # Those in between are rebuilt a second time, from that one.
 _STRETCH = 4
