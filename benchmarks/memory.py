@@ -34,7 +34,7 @@ def autoencoder() -> nn.Module:
     """Stable Diffusion's, at half its width."""
     from diffusers import AutoencoderKL
 
-    model = AutoencoderKL(
+    model: Any = AutoencoderKL(
         block_out_channels=(64, 128, 256, 256),
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
