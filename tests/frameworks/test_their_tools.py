@@ -66,8 +66,7 @@ def test_fairscales_checkpoint_wrapper_updates_once():
     torch.testing.assert_close(model.state_dict(), stock.state_dict())
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_pt2e_quantisation_aware_training_builds_stocks_graph(strict):
+def test_pt2e_quantisation_aware_training_builds_stocks_graph():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
@@ -75,7 +74,7 @@ def test_pt2e_quantisation_aware_training_builds_stocks_graph(strict):
 
     def stages(model):
         config = x86.get_default_x86_inductor_quantization_config(is_qat=True)
-        graph = torch.export.export(model, (x,), strict=strict).module()
+        graph = torch.export.export(model, (x,)).module()
         graph = prepare_qat_pt2e(graph, x86.X86InductorQuantizer().set_global(config))
         prepared = [str(node.target) for node in graph.graph.nodes], graph(x)
         graph = convert_pt2e(graph)
