@@ -1,7 +1,11 @@
 """The `device` fixture runs a test on every implementation of the kernels."""
 
 import contextlib
+import os
 import zlib
+
+# Idle threads would spin on the cores that the other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import hypothesis
 import pytest

@@ -67,6 +67,8 @@ def test_who_is_watching(question, run):
     import torch._inductor.config  # noqa: F401
 
     assert not question() and answer(question, run)
+    if question is not compat.inductor_is_freezing:
+        assert compat.is_plain_training() and not answer(compat.is_plain_training, run)
 
 
 def test_stepping_outside():
@@ -123,7 +125,7 @@ def test_a_checkpoints_two_passes(reentrant):
 
     def look(x):
         seen.append((compat.start_of_repeated_pass(), compat.hooks_module()))
-        assert not compat.is_outside_checkpoints()
+        assert not compat.is_outside_checkpoints() and not compat.is_plain_training()
         return x.sin()
 
     def block(x):

@@ -95,7 +95,7 @@ class Borrowed {
   DLTensor tensor_{};
 };
 
-// The tensor that is `object`'s attribute of this name.
+// The tensor that is the NamedTuple's field of this name.
 template <Name kName>
 Borrowed borrow(py::handle object) {
   return {field<kName>(object), kName.text};

@@ -104,9 +104,10 @@ inline void require_ordinary(const Forward& pass, const Arguments& arguments, py
   require(pass.running.momentum >= 0 && pass.running.momentum <= 1, Reason::kValue, "momentum");
   require(shape.elements() > (pass.batch_statistics ? shape.sets() : 0), Reason::kShape, "input");
   require(!(arguments.grouped() && arguments.has_odd_strides()), Reason::kLayout, "input");
-  require(!pass.running.mean.data || !(flag<"requires_grad">(field<"mean">(running)) ||
-                                       flag<"requires_grad">(field<"var">(running))),
-          Reason::kValue, "mean");
+  for (const py::object& statistic : {field<"mean">(running), field<"var">(running)}) {
+    require(statistic.is_none() || !py::bool_(attribute<"requires_grad">(statistic)),
+            Reason::kValue, "mean");
+  }
 }
 
 // Returns the output, the statistics and the gates. torchnorm/_core/kernels.py tells the rest.
@@ -175,7 +176,7 @@ inline py::tuple forward(py::handle operands, py::handle settings, py::handle ru
   return py::make_tuple(output, statistics, gates);
 }
 
-// Returns the fields of a Gradients. That of the offset is left to Python.
+// Returns the fields of a Gradients.
 inline py::tuple backward(py::handle saved, py::handle settings, py::handle wanted, py::object grad,
                           py::object other_grad, py::object given_totals) {
   // Check. Without the input, another tensor of its shape tells the memory order.
@@ -235,6 +236,8 @@ inline py::tuple backward(py::handle saved, py::handle settings, py::handle want
   if (wants_weight) grad_weight = empty_like(weight);
   if (wants_bias) grad_bias = flag<"bias_like_weight">(saved) ? empty_like(weight) : wide_vector();
   if (wants_slopes) grad_slopes = wide_vector();
+  py::object grad_offset = py::none();  // the statistics cancel the offset
+  if (flag<"offset">(wanted)) grad_offset = call_method<"zero_">(wide_vector());
   if (wants_totals) {
     totals = new_empty(like, torch.float64, shape.sets(), 2);
     pass.totals = static_cast<Sums<double>*>(Borrowed(totals).data());
@@ -255,7 +258,7 @@ inline py::tuple backward(py::handle saved, py::handle settings, py::handle want
       if (!sums.is_none()) call_method<"zero_">(sums);
     }
   }
-  return py::make_tuple(grad_input, grad_weight, grad_bias, grad_residual, grad_slopes, py::none(),
+  return py::make_tuple(grad_input, grad_weight, grad_bias, grad_residual, grad_slopes, grad_offset,
                         totals);
 }
 

@@ -8,6 +8,7 @@
 #include <pybind11/pybind11.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "bindings/refusal.h"
 
@@ -34,13 +35,27 @@ inline py::object owned(PyObject* result) {
 }
 
 template <Name kName>
-py::object field(py::handle object) {
+py::object attribute(py::handle object) {
   return owned(PyObject_GetAttr(object.ptr(), interned<kName>()));
 }
 
+// Of a NamedTuple. A name's place in each kind of tuple is looked up once.
 template <Name kName>
-bool flag(py::handle object) {
-  return py::bool_(field<kName>(object));
+py::object field(py::handle tuple) {
+  static std::vector<std::pair<PyTypeObject*, Py_ssize_t>> places;
+  PyTypeObject* const type = Py_TYPE(tuple.ptr());
+  auto known = std::ranges::find_if(places, [&](const auto& place) { return place.first == type; });
+  if (known == places.end()) {
+    const auto place = tuple.attr("_fields").attr("index")(kName.text).template cast<Py_ssize_t>();
+    Py_INCREF(type);
+    known = places.emplace(places.end(), type, place);
+  }
+  return owned(Py_XNewRef(PyTuple_GetItem(tuple.ptr(), known->second)));
+}
+
+template <Name kName>
+bool flag(py::handle tuple) {
+  return py::bool_(field<kName>(tuple));
 }
 
 // Any other kind of number is refused, for Python to convert or to reject.

@@ -1,4 +1,4 @@
-"""The kernels as a differentiable function."""
+"""The kernels as a differentiable function, for any call that they serve. See also eager.py."""
 
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torchnorm._core import (
     second_order,
     tracking,
 )
+from torchnorm._core.activations import PIECEWISE
 from torchnorm._core.call import (
     UNTRACKED,
     Gradients,
@@ -97,7 +98,10 @@ class Normalise(torch.autograd.Function):
         ctx.wanted = wanted = make(Wanted, ctx.needs_input_grad)
         ctx.passes = way.passes
         fixed = not (settings.batch_statistics or wanted.weight or wanted.slopes)
-        gated = not wanted.slopes and saving.needs_gates(operands, settings, fixed)
+        # From an input that a hook has rounded, a few gates would come out wrong.
+        gated = settings.activation in PIECEWISE and saving.needs_gates(
+            operands, wanted, fixed or saving.has_lossy_hooks()
+        )
         rectifies = gated and way.passes is operators and operators.rectifies(operands, settings)
         output, statistics, gates = _forward(
             operands, settings, running, way, True, gated and not rectifies
@@ -117,24 +121,7 @@ class Normalise(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Any, other_grad: Any = None) -> Any:  # type: ignore[override]
-        if grad is None:
-            if other_grad is None:
-                return Gradients()
-            grad, other_grad = other_grad, None
-        saved, settings, wanted, passes = saving.restore(ctx), ctx.settings, ctx.wanted, ctx.passes
-        unusual = (
-            torch.is_grad_enabled()
-            or type(grad) is not Tensor
-            or compat.is_batched_gradient(grad)
-            or compat.is_watched()
-        )
-        if other_grad is not None and not (wanted.residual and _is_readable(other_grad)):
-            return _any_backward(saved, settings, wanted, passes, grad + other_grad, None)
-        if unusual or wanted.offset or settings.ranks is not None:
-            return _any_backward(saved, settings, wanted, passes, grad, other_grad)
-        if wanted.residual:
-            return _first_order(saved, settings, wanted, passes, grad, other_grad)
-        return passes.backward(saved, settings, wanted, grad)
+        return backward(saving.restore(ctx), ctx.settings, ctx.wanted, ctx.passes, grad, other_grad)
 
 
 _apply = compat.quick_apply(Normalise)
@@ -148,18 +135,25 @@ def _is_readable(grad: Tensor) -> bool:
     return compat.only_carries_metadata(grad) or compat.is_traced(grad)
 
 
-def _any_backward(
+def backward(
     saved: Saved,
     settings: Settings,
     wanted: Wanted,
     passes: Any,
-    grad: Tensor,
+    grad: Tensor | None,
     other_grad: Tensor | None,
 ) -> Gradients:
-    """The backward pass, whatever is unusual about it."""
+    """The backward pass, whatever is unusual about it. An output's two aliases may each have a
+    gradient, or none."""
+    if grad is None:
+        if other_grad is None:
+            return Gradients()
+        grad, other_grad = other_grad, None
+    if other_grad is not None and not (wanted.residual and _is_readable(other_grad)):
+        grad, other_grad = grad + other_grad, None
     passes = operators if compat.dispatch_modes() else passes
-    readable, own = _is_readable(grad), wanted._replace(offset=False)
-    if readable and compat.only_carries_metadata(grad):
+    readable, own = _is_readable(grad), wanted._replace(offset=False) if wanted.offset else wanted
+    if readable and type(grad) is not Tensor and compat.only_carries_metadata(grad):
         grad = layout.ordinary(grad)
     if torch.is_grad_enabled() or not readable:
         grad = grad if other_grad is None else grad + other_grad

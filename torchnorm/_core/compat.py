@@ -145,6 +145,19 @@ def is_outside_checkpoints() -> bool:
     return torch.is_grad_enabled() and _graph_task() == -1 and users_hooks() is None
 
 
+def is_plain_training() -> bool:
+    """Whether autograd records, and nothing else has any interest in a call."""
+    return torch.is_grad_enabled() and not (
+        _top_hooks(False)
+        or _graph_task() != -1
+        or is_profiling()
+        or dispatch_modes()
+        or _jit_is_tracing()
+        or forward_ad._current_level >= 0
+        or _functorch_is_active()
+    )
+
+
 def start_of_repeated_pass() -> int | None:
     """If torch.utils.checkpoint is recomputing, a sequence number from before its first pass."""
     frame: FrameType | None = sys._getframe() if _graph_task() != -1 else None

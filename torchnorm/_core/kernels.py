@@ -73,11 +73,16 @@ def forward(
         rebuilt_from,
         residual_norm,
     )
-    if running is not UNTRACKED and settings.batch_statistics:  # autograd must hear of the writes
-        mean, var, batches, _ = running
-        written = () if mean is None else (mean, var)
-        compat.increment_versions(written if batches is None else (*written, batches))  # type: ignore[arg-type]
+    if running is not UNTRACKED and settings.batch_statistics:
+        announce_update(running)
     return results
+
+
+def announce_update(running: Running) -> None:
+    """Autograd must hear of the kernels' writes, for a graph that has saved one of the buffers."""
+    mean, var, batches, _ = running
+    written: Any = () if mean is None else (mean, var)
+    compat.increment_versions(written if batches is None else (*written, batches))
 
 
 def backward(

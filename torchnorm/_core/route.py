@@ -2,7 +2,8 @@
 
 | Route     | For                                                                     |
 |-----------|-------------------------------------------------------------------------|
-| kernels   | ordinary tensors, eagerly                                               |
+| eager     | an ordinary training step                                               |
+| kernels   | ordinary tensors otherwise: no gradient, hooks, checkpoints, ranks      |
 | operators | the same kernels, where a compiler or a dispatch mode has to see them   |
 | stock     | a device where our kernels cannot run                                   |
 | export    | torch.export, ONNX and torch.jit.trace                                  |
@@ -23,6 +24,7 @@ from torchnorm._core import (
     backends,
     checks,
     compat,
+    eager,
     export,
     kernels,
     layout,
@@ -43,10 +45,6 @@ from torchnorm._core.call import (
 )
 
 _ABSENT_OR_PLAIN = {type(None), *layout.PLAIN}
-# By whether the call has been checked, and whether its output comes twice.
-_DIRECT = [
-    [Way(checked=checked, twice=twice) for twice in (False, True)] for checked in (False, True)
-]
 
 
 def normalise(
@@ -62,21 +60,20 @@ def normalise(
         twice: return two aliases of it, which must not be changed in place.
         checked: the call is one that checks.check has returned, or is the package's own.
     """
-    if not (
-        is_dynamo_compiling()
-        or has_torch_function(operands)
-        or compat.is_watched()
-        or settings.ranks
-        or (settings.activation not in saving.SAFE_FROM_HOOKS and saving.has_lossy_hooks())
-    ):
+    if not (is_dynamo_compiling() or has_torch_function(operands) or settings.ranks):
         try:
-            return autograd.normalise(operands, settings, running, _DIRECT[checked][twice])
+            if compat.is_plain_training() and compat.any_requires_grad(*operands):
+                input, weight, bias, residual, slopes, offset, _ = operands
+                call = (operands, settings, running, twice, checked)
+                return eager.apply(input, weight, bias, residual, slopes, offset, call)
+            if not (compat.is_watched() or saving.must_unfuse(settings.activation)):
+                return autograd.normalise(operands, settings, running, Way(kernels, checked, twice))
         except _C.Refusal:
             pass  # nothing has changed, and the long way round removes the reason or words it
     if not _is_recorded() and has_torch_function(operands):
         return _overridden(operands, settings, running, twice, checked)
-    call = Call(operands, settings, running)
-    return _run(call if checked else checks.check(call), twice)
+    whole = Call(operands, settings, running)
+    return _run(whole if checked else checks.check(whole), twice)
 
 
 def normalise_in_place(operands: Operands, settings: Settings, running: Running) -> Tensor:
