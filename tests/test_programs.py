@@ -28,7 +28,7 @@ def test_self_check(capsys, monkeypatch):
 
 
 def test_digits_are_learnt_as_well_as_with_torch():
-    theirs, *ours = train_digits.main(["--epochs", "3"])
+    theirs, *ours = train_digits.main([])
     assert theirs > 0.95 and ours == pytest.approx([theirs] * 2, abs=0.01)
 
 

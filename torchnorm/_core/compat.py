@@ -336,7 +336,7 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def traced_value(size: Any) -> int | None:
+def traced_value(size: Any) -> Any:
     """What a symbolic size was when it was traced, with no guard. None if data decides it."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 

@@ -240,7 +240,7 @@ def _track(
     """`buffers` are the mean and the variance, the counter, or all three."""
     mean, var, *_ = buffers if len(buffers) > 1 else (None, None)
     batches = None if len(buffers) == 2 else buffers[-1]
-    running = tracking.unless_repeated(Running(mean, var, batches, momentum))
+    running = tracking.unless_repeated(Running(mean, var, batches, momentum), may_be_copies=True)
     if running is UNTRACKED:
         return
     if groups is not None:

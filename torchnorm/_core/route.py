@@ -165,14 +165,8 @@ def _run(call: Call, twice: bool = False) -> Any:
         order = layout.memory_format(x, settings.groups is not None)
         if passes := _passes_for(call):
             return _by_kernels(call, order, Way(passes, twice=twice))
-        output = _without_kernels(_with_offset_added(call))
-        output = layout.arrange(output, order) if _is_out_of(order, output) else output
+        output = layout.arrange(_without_kernels(_with_offset_added(call)), order)
     return (output, output) if twice else output
-
-
-def _is_out_of(order: torch.memory_format, output: Tensor) -> bool:
-    # vmap does not take the question.
-    return compat.is_in_torch_func() or not output.is_contiguous(memory_format=order)
 
 
 def _counts(call: Call) -> bool:

@@ -28,9 +28,11 @@ class _Update(NamedTuple):
 
 # By a buffer's storage: its last update in a pass that a checkpoint may repeat.
 _updates: weakref.WeakKeyDictionary[Any, _Update] = weakref.WeakKeyDictionary()
+# The same by a buffer's size, for compiled graphs, which may update a new copy of it in each pass.
+_updates_of_copies: dict[int, _Update] = {}
 
 
-def unless_repeated(running: Running) -> Running:
+def unless_repeated(running: Running, may_be_copies: bool = False) -> Running:
     """What a training pass is to update: nothing if it is known to repeat a pass that did.
 
     Only torch.utils.checkpoint is known to repeat. Other wrappers may leave the update to their
@@ -39,17 +41,18 @@ def unless_repeated(running: Running) -> Running:
     buffer = running.batches if running.mean is None else running.mean
     if not isinstance(buffer, Tensor) or compat.is_in_torch_func():
         return running
-    key = buffer.untyped_storage()
-    now, last = _Update(compat.next_sequence_number(), running.momentum != 0), _updates.get(key)
-    start = compat.start_of_repeated_pass()
-    if start is None:
-        _updates[key] = now
-        return running
-    if last is None or last.sequence_number <= start or last.moved < now.moved:
-        return running
-    # A checkpoint inside this one will repeat the pass again.
-    _updates[key] = last._replace(sequence_number=max(last.sequence_number, now.sequence_number))
-    return UNTRACKED
+    storage, start = buffer.untyped_storage(), compat.start_of_repeated_pass()
+    update = _Update(compat.next_sequence_number(), running.momentum != 0)
+    if start is not None:
+        last = _updates.get(storage) or (may_be_copies and _updates_of_copies.get(buffer.numel()))
+        if not last or last.sequence_number <= start or last.moved < update.moved:
+            return running
+        # A checkpoint inside this one will repeat the pass again.
+        update = _Update(max(last.sequence_number, update.sequence_number), last.moved)
+    _updates[storage] = update
+    if may_be_copies:
+        _updates_of_copies[buffer.numel()] = update
+    return running if start is None else UNTRACKED
 
 
 def pool(moments: Moments, channels: int) -> Moments:
