@@ -128,8 +128,9 @@ def run(facility, model, inputs):
 @pytest.mark.parametrize("name", facilities.EXACT)
 def test_same_as_torch(pair, name):
     ours, theirs, inputs = pair(last=True)
-    # torch's own channels_last kernels have faults that are not at issue here.
-    expected = run(facilities.EXACT[name], theirs, [t.contiguous() for t in inputs])
+    # torch's own kernels have faults with channels_last, and in 2.10 with such hooks.
+    facility = facilities.step if name.startswith("hooks that") else facilities.EXACT[name]
+    expected = run(facility, theirs, [t.contiguous() for t in inputs])
     torch.testing.assert_close(run(facilities.EXACT[name], ours, inputs), expected)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
