@@ -2,6 +2,9 @@
 
 import copy
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,6 +49,12 @@ def test_every_option_as_in_torch(device, name):
 
 
 def test_torchs_own_samples():
+    """In a process of its own, since importing them freezes torch's global flags."""
+    code = f"from {__name__} import check_torchs_samples; check_torchs_samples()"
+    subprocess.run([sys.executable, "-c", code], check=True, cwd=Path(__file__).parents[1])
+
+
+def check_torchs_samples():
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (op for op in op_db if op.name == "nn.functional.instance_norm")
