@@ -91,7 +91,7 @@ def sanitize(gpu: bool, out: Path) -> Commands:
 
 
 def hazards(gpu: bool, out: Path) -> Commands:
-    """A tensor past 2^31 elements, graph capture, two streams at once."""
+    """A tensor past 2^31 elements, graph capture, two streams at once, timed plans."""
     return {
         "hazards": pytest(f"tests/test_large.py tests/test_gpu.py -m {'gpu' if gpu else 'large'}")
     }

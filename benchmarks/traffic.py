@@ -19,7 +19,7 @@ from torchnorm.compiler import backend
 
 SAMPLES = 2
 ELEMENT_BYTES = 2
-_aten = torch.ops.aten
+_aten, _ours = torch.ops.aten, torch.ops.torchnorm
 # Passes over the input's size: forward is read, read, write; backward reads two tensors twice.
 _TORCHS_NORMS = {
     _aten.native_batch_norm: 3,
@@ -49,7 +49,12 @@ class Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         kind = getattr(op, "overloadpacket", None)
         results = result if isinstance(result, tuple | list) else [result]
-        if kind in (torch.ops.torchnorm.norm_forward, torch.ops.torchnorm.norm_backward):
+        if args and args[0] is _ours.norm_forward_tracking.default:  # as AOTAutograd wraps it
+            names = {
+                argument.name: argument.default_value for argument in args[0]._schema.arguments
+            }
+            self.passes.append(dict(names | kwargs, results=results))
+        elif kind in (_ours.norm_forward, _ours.norm_backward):
             names = [argument.name for argument in op._schema.arguments]
             self.passes.append(dict(zip(names, args, strict=False), results=results))
         elif kind in _TORCHS_NORMS:

@@ -1,15 +1,22 @@
 """torch.compile keeps our kernels in one graph, and ends with eager mode's results."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.utils.checkpoint import checkpoint
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import torchnorm
+from tests import conftest, emulator
 from tests.conftest import needs_gpu, only_on
 from tests.oracle import padded, random
 
@@ -92,15 +99,53 @@ def test_autograd_is_traced_out_of_the_graph(mode):
     called = []
 
     def record(graph, _):
-        called.extend(str(node.target) for node in graph.graph.nodes)
+        # An operator that writes is the first argument of one that does not.
+        called.extend(
+            str(name) for node in graph.graph.nodes for name in (node.target, *node.args[:1])
+        )
         return make_boxed_func(graph)
 
     with mode():
         layer = torch.compile(torchnorm.BatchNorm(4), backend=aot_autograd(fw_compiler=record))
         layer(torch.randn(3, 4, 5))
-    assert [name for name in called if "torchnorm.norm" in name and "track" not in name] == [
-        "torchnorm.norm_forward.default"
+    assert [name for name in called if "torchnorm" in name] == [
+        "torchnorm.norm_forward_tracking.default"
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("compiler", ["inductor", "torchnorm"])
+def test_a_compiled_layer_launches_no_more_than_an_eager_one(compiler, momentum, dtype):
+    layer = torchnorm.BatchNorm(6, momentum=momentum, dtype=dtype)
+    x = random(SHAPES[0], "cpu", dtype).requires_grad_()
+    counts = []
+    with conftest.backend("emulated-default"):
+        for call in (layer, torch.compile(layer, fullgraph=True, backend=compiler)):
+            torch.autograd.grad(call(x), [x, *layer.parameters()], x)
+            settings = emulator.configure()
+            _, sources = run_and_get_code(
+                lambda call=call: torch.autograd.grad(call(x), [x, *layer.parameters()], x)
+            )
+            counts.append(settings.launches)
+    assert counts == [2 + (momentum is None)] * 2 and layer.num_batches_tracked == 4
+    assert len(sources) == 2 and not any("cpp_fused" in source for source in sources)
+
+
+@pytest.mark.parametrize("way", ["policy", "budget"])
+def test_a_pass_that_the_partitioner_may_repeat_updates_once(way):
+    def compile_(model):
+        def everything(*_, **__):
+            return CheckpointPolicy.MUST_RECOMPUTE
+
+        def under_policy(x, mask):
+            context = partial(create_selective_checkpoint_contexts, everything)
+            return checkpoint(model, x, mask, use_reentrant=False, context_fn=context)
+
+        return torch.compile(under_policy if way == "policy" else model, fullgraph=True)
+
+    with torch._functorch.config.patch(activation_memory_budget=0.0 if way == "budget" else 1.0):
+        agree(Block(), compile_, SHAPES)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -14,7 +14,7 @@ from tests import emulator
 from tests.conftest import GPU, backend, only_on
 from tests.oracle import DTYPES, assert_output, check, moments, random
 from torchnorm._core import kernels
-from torchnorm._core.call import Operands, ResidualNorm, Saved, Settings, Wanted
+from torchnorm._core.call import Gradients, Operands, ResidualNorm, Saved, Settings, Wanted
 from torchnorm.tuning import STRATEGIES, plan
 
 WHOLE, RAGGED = (4, 2, 8, 8), (5, 3, 7, 7)  # whether the tensor is made of whole packs
@@ -28,6 +28,18 @@ def cumulative_average(x):
     )
     torch.testing.assert_close(ours(x), theirs(x))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def sums_alone(x):
+    """Passes that only reduce, as SyncBatchNorm's first ones do."""
+    statistics = kernels.measure(x, 1)
+    exact = x.cpu().double()
+    torch.testing.assert_close(statistics[:, 1].cpu(), exact.mean((0, 2, 3)), rtol=1e-5, atol=1e-6)
+    saved = Saved(x, None, None, None, None, None, None, statistics)
+    gradients = Gradients(*kernels.backward(saved, Settings(1e-5), Wanted(bias=True), x))
+    torch.testing.assert_close(
+        gradients.bias.cpu(), exact.sum((0, 2, 3)).float(), rtol=1e-5, atol=1e-4
+    )
 
 
 def two_gradients(x, with_input=True):
@@ -76,6 +88,7 @@ CASES = {
         if dtype != torch.float64 or name.startswith("ragged")
     },
     "groups": (torch.float32, WHOLE, partial(check, groups=1, activation="prelu")),
+    "sums-alone": (torch.float32, WHOLE, sums_alone),
     "cumulative": (torch.float32, WHOLE, cumulative_average),
 }
 
@@ -131,7 +144,6 @@ def test_the_cases_reach_every_kernel(strategy):
         (name, int(epilogue))
         for name in emulator.kernels().values()
         for epilogue in re.findall(r"\(Epilogue\)(\d+)", name) or [-1]
-        if strategy == "two_pass" or not name.startswith("finalise_kernel")
     }
     assert {name for name, _ in reached} <= set(emulator.kernels().values())
     assert not compiled - reached

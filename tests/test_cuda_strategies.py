@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchnorm
+from benchmarks.fit_cost import WORK
 from tests import emulator
 from tests.conftest import EMULATED, GPU, backend, only_on
 from tests.oracle import check, padded, random
 from tests.test_cuda_kernels import two_gradients, two_norms
+from torchnorm import _C
 from torchnorm.tuning import STRATEGIES, plan, strategy
 
 # The shape for a batch of n, and whether it is channels_last.
@@ -116,7 +118,7 @@ def test_a_refused_launch_falls_back_to_two_passes(name):
         settings = emulator.configure(refuse=True)
         assert plan(x).strategy == name
         check(x)
-        assert settings.launches == 6
+        assert settings.launches == 4
 
 
 def test_launch_counts():
@@ -130,6 +132,34 @@ def test_launch_counts():
         assert settings.launches == 2
         layer.eval()(large)
         assert settings.launches == 3
+
+
+@pytest.mark.parametrize(("groups", "launches"), [(0, 4), (1, 5), (5, 5)])
+def test_two_passes_take_two_launches_each_way(groups, launches):
+    """GroupNorm has one more, for the gradients of its parameters."""
+    with backend("emulated-two_pass"):
+        settings = emulator.configure()
+        check(random((6, 200, 5, 7), "cpu", last=True), groups=groups)
+        assert settings.launches == launches
+
+
+@pytest.mark.parametrize(("last", "least_share"), [(True, 1), (False, 0.8)])
+def test_a_forward_residual_leaves_the_input_its_room_on_chip(last, least_share):
+    """Its few slots take the place of the reduction's terms, of which planes have fewer."""
+
+    def held_bytes(residual):
+        """The least that any plan reads again, as bytes that it does not."""
+        x = unallocated((256, 256, 56, 56), last)
+        with torch.no_grad():
+            (plans,) = _C.time_plans(
+                lambda: torchnorm.BatchNorm(256)(x, residual=x if residual else None)
+            )
+        works = [dict(zip(WORK, plan["work"], strict=True)) for plan in plans]
+        return max((x.nbytes - work["reread"]) / work["rounds"] for work in works if work["reread"])
+
+    with backend("emulated-grid"):
+        emulator.configure(emulator.H100, dry=True)
+        assert held_bytes(True) >= least_share * held_bytes(False) > 20e6
 
 
 def test_no_grid_by_default_beside_collectives_that_may_run_kernels(tmp_path):

@@ -24,9 +24,15 @@ FAULTS = {
         "smaller(length - column - 1, kWidth)",
         "two_pass",
     ),
-    "too short a wait for the copies": ("ring.h", "plan_.ahead - 1", "plan_.ahead", "block"),
+    "too short a wait for the copies": ("ring.h", "(ahead - 1)", "(ahead)", "block"),
     "no cluster barrier": ("exchange.h", "sync_cluster();  // all parts", "//", "cluster"),
-    "mail before the boxes are empty": ("exchange.h", "sync_grid();  // no mail", "//", "grid"),
+    "mail before the boxes are empty": ("kernels.h", "if (together) sync_grid();", "", "grid"),
+    "a share taken before the last is read": (
+        "finalise.h",
+        "sync_block();  // the share has been read",
+        "//",
+        "two_pass",
+    ),
 }
 
 

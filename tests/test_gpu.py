@@ -8,6 +8,7 @@ import torch
 import torchnorm
 from tests.conftest import GPU, needs_gpu, only_on
 from tests.oracle import check, padded, random
+from torchnorm import _C
 
 pytestmark = needs_gpu
 SHAPE = (16, 64, 14, 14)
@@ -61,6 +62,26 @@ def test_no_host_synchronisation(device):
     step(layer, x, x, mask)
     assert not torch.cuda.current_stream().query()
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_timed_plans_are_right_and_can_be_captured(monkeypatch, last):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    x = random((32, 64, 56, 56), "cuda", torch.float16, last)
+    check(x, activation="relu", residual=x)
+    layer = torchnorm.BatchNorm(64, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step(layer, x, x)  # has a winner
+        step(layer, x[1:], x[1:])  # has none
+    graph.replay()
+    assert layer.num_batches_tracked == 2
+
+
+def test_every_plan_can_be_timed():
+    x = random(SHAPE, "cuda")
+    passes = _C.time_plans(lambda: step(torchnorm.BatchNorm(64, device="cuda"), x, x))
+    assert len(passes) == 2 and all(1 < p["microseconds"] < 1e4 for plans in passes for p in plans)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 import torchnorm
 from tests.conftest import needs_gpu, only_on
 from tests.oracle import random
+from torchnorm._core.call import Running
 
 
 class Recorder(TorchDispatchMode):
@@ -71,4 +72,6 @@ def test_a_tracer_of_the_backward_pass_alone_sees_them():
 def test_one_meta_tensor_does_not_pass_for_a_run():
     x, weight = torch.randn(4, 3), torch.ones(3, device="meta")
     with pytest.raises(RuntimeError, match="one device"):
-        torch.ops.torchnorm.norm_forward(x, weight, None, 1e-5, True, None, 1, "identity", 0.0)
+        torch.ops.torchnorm.norm_forward(
+            x, weight, None, 1e-5, True, None, 1, "identity", 0.0, *Running()
+        )

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,7 @@ std::atomic<const Backend*> backends[2];
 std::map<int, std::string> obstacles[2];  // by device
 std::atomic<bool> beside_collectives{false};
 std::atomic<Strategy> chosen_strategy{Strategy::kDefault};
+std::atomic<Survey*> open_survey{nullptr};
 
 void run_in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
   if (count == 1) return task(0);
@@ -37,8 +39,9 @@ torch::stable::Tensor new_workspace(int64_t bytes, bool cuda, int device) {
 }
 
 template <class Pass>
-void run_on(void (*entry)(const Pass&, const Host&), const Pass& pass, bool cuda, int device) {
-  Host host = make_host(cuda ? device : 0);
+void run_on(void (*entry)(const Pass&, const Host&), const Pass& pass, bool cuda, int device,
+            bool benchmark) {
+  Host host = make_host(cuda ? device : 0, benchmark);
   std::optional<torch::stable::accelerator::DeviceGuard> guard;
   if (cuda) guard.emplace(device);
   // torch's allocator keeps freed memory for the stream that it was taken on.
@@ -80,19 +83,29 @@ Strategy exchange_strategy(Strategy strategy) { return chosen_strategy.exchange(
 
 void expect_collectives() { beside_collectives = true; }
 
-Host make_host(int device) {
+Survey survey(const std::function<void()>& work) {
+  Survey timings;
+  open_survey = &timings;
+  const std::shared_ptr<void> close(nullptr, [](void*) { open_survey = nullptr; });
+  work();
+  return timings;
+}
+
+Host make_host(int device, bool benchmark) {
   Strategy strategy = chosen_strategy;
   if (strategy == Strategy::kDefault && !beside_collectives) strategy = Strategy::kAny;
-  return {device, static_cast<int>(torch::stable::get_num_threads()), strategy, run_in_parallel,
-          nullptr};
+  return {device,     static_cast<int>(torch::stable::get_num_threads()),
+          strategy,   run_in_parallel,
+          nullptr,    benchmark,
+          open_survey};
 }
 
-void run(const Forward& pass, bool cuda, int device) {
-  run_on(backend_for(cuda).forward, pass, cuda, device);
+void run(const Forward& pass, bool cuda, int device, bool benchmark) {
+  run_on(backend_for(cuda).forward, pass, cuda, device, benchmark);
 }
 
-void run(const Backward& pass, bool cuda, int device) {
-  run_on(backend_for(cuda).backward, pass, cuda, device);
+void run(const Backward& pass, bool cuda, int device, bool benchmark) {
+  run_on(backend_for(cuda).backward, pass, cuda, device, benchmark);
 }
 
 }  // namespace torchnorm

@@ -33,11 +33,14 @@ Strategy exchange_strategy(Strategy strategy);
 // wait for NCCL's kernels, which may be waiting for it.
 void expect_collectives();
 
-// A Host that cannot allocate.
-Host make_host(int device);
+// Times every plan of each pass that `work` runs, on any thread. It must run one at a time.
+Survey survey(const std::function<void()>& work);
 
-// On the CPU, or on that CUDA device.
-void run(const Forward& pass, bool cuda, int device);
-void run(const Backward& pass, bool cuda, int device);
+// A Host that cannot allocate.
+Host make_host(int device, bool benchmark = false);
+
+// On the CPU, or on that CUDA device. `benchmark` is as in Host.
+void run(const Forward& pass, bool cuda, int device, bool benchmark);
+void run(const Backward& pass, bool cuda, int device, bool benchmark);
 
 }  // namespace torchnorm

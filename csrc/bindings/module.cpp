@@ -4,28 +4,13 @@
 
 #include "bindings/extras.h"
 #include "bindings/passes.h"
+#include "bindings/plans.h"
 #include "cpu/pages.h"
 
 using namespace pybind11::literals;
 
 namespace torchnorm {
 namespace {
-
-py::dict plan(bool cuda, int device, const std::vector<int64_t>& sizes,
-              const std::vector<int64_t>& strides, int element, int64_t channel_dim,
-              std::optional<int64_t> groups, bool masked, bool backward) {
-  static constexpr bool kSomeMask = true;
-  Call call;
-  call.shape = shape_of(sizes, strides, channel_dim, groups);
-  if (call.shape.elements() == 0) throw py::value_error("an empty input has no plan");
-  call.dtype = element == 8 ? DType::kFloat64 : element == 4 ? DType::kFloat32 : DType::kFloat16;
-  call.mask = masked ? &kSomeMask : nullptr;
-  const PlanReport report = backend_for(cuda).plan(call, backward, make_host(device));
-  return py::dict("strategy"_a = report.strategy, "slabs"_a = report.tiling.slabs,
-                  "slab_channels"_a = report.tiling.slab_channels, "parts"_a = report.tiling.parts,
-                  "workers"_a = report.workers, "block_threads"_a = report.block_threads,
-                  "shared_bytes"_a = report.shared_bytes, "on_chip"_a = report.on_chip);
-}
 
 void translate(std::exception_ptr thrown) {
   try {
@@ -78,6 +63,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("obstacle", &obstacle, "cuda"_a, "device"_a);
   m.def("expect_collectives", &expect_collectives);
   m.def("plan", &plan);
+  m.def("time_plans", &time_plans);
+  m.def("estimate_plans", &estimate_plans);
   m.def("exchange_strategy", [](int strategy) {
     return static_cast<int>(exchange_strategy(static_cast<Strategy>(strategy)));
   });

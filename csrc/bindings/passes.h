@@ -66,13 +66,23 @@ inline py::object new_like_input(const Arguments& arguments) {
   return torch.empty_like(input, py::arg("memory_format") = order);
 }
 
+// Whether torch's settings ask for plans to be chosen by timing. Plans round differently, so the
+// same program could then give other bits on another run.
+inline bool wants_benchmark(bool cuda) {
+  const Torch& torch = Torch::get();
+  return backend_for(cuda).times_plans && py::bool_(attribute<"benchmark">(torch.cudnn)) &&
+         !py::bool_(attribute<"deterministic">(torch.cudnn)) &&
+         !py::bool_(torch.is_deterministic());
+}
+
 template <class Pass>
 void run_unlocked(const Pass& pass, const Arguments& arguments) {
   // Letting go of Python's lock takes as long as the CPU's kernels do over so few elements.
   constexpr int64_t kFewElements = 4096;
+  const bool cuda = arguments.input().is_cuda(), benchmark = wants_benchmark(cuda);
   std::optional<py::gil_scoped_release> unlocked;
-  if (arguments.input().is_cuda() || pass.shape.elements() > kFewElements) unlocked.emplace();
-  run(pass, arguments.input().is_cuda(), arguments.input().device());
+  if (cuda || pass.shape.elements() > kFewElements) unlocked.emplace();
+  run(pass, cuda, arguments.input().device(), benchmark);
 }
 
 inline Running running_of(const Arguments& arguments, py::handle running, bool updated) {

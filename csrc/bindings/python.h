@@ -81,6 +81,7 @@ py::object call_method(py::handle object) {
 struct Torch {
   py::handle tensor, parameter, empty_like, dtype_keyword;
   py::handle float32, float64, uint8, channels_last, channels_last_3d;
+  py::handle cudnn, is_deterministic;
 
   static const Torch& get() {
     PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<Torch> storage;
@@ -91,11 +92,17 @@ struct Torch {
   static Torch look_up() {
     const auto torch = py::module_::import("torch");
     const auto keep = [&](const char* name) { return py::object(torch.attr(name)).release(); };
-    return {keep("Tensor"),          py::object(torch.attr("nn").attr("Parameter")).release(),
-            keep("empty_like"),      py::make_tuple(py::handle(interned<"dtype">())).release(),
-            keep("float32"),         keep("float64"),
-            keep("uint8"),           keep("channels_last"),
-            keep("channels_last_3d")};
+    return {keep("Tensor"),
+            py::object(torch.attr("nn").attr("Parameter")).release(),
+            keep("empty_like"),
+            py::make_tuple(py::handle(interned<"dtype">())).release(),
+            keep("float32"),
+            keep("float64"),
+            keep("uint8"),
+            keep("channels_last"),
+            keep("channels_last_3d"),
+            py::object(torch.attr("backends").attr("cudnn")).release(),
+            keep("are_deterministic_algorithms_enabled")};
   }
 };
 

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 #include "common/passes.h"
 
@@ -18,6 +19,16 @@ enum class Strategy : int { kDefault, kAny, kTwoPass, kBlock, kCluster, kGrid };
 inline constexpr const char* kStrategyNames[] = {"default", "any",     "two_pass",
                                                  "block",   "cluster", "grid"};
 
+// How long one CUDA plan took over a pass.
+struct PlanTiming {
+  std::string strategy;
+  std::vector<double> work;  // the members of cuda/plan/cost.h's Work
+  double microseconds;
+};
+
+// For each pass, the timings of all its plans.
+using Survey = std::vector<std::vector<PlanTiming>>;
+
 // What torch lends to a backend for one call.
 struct Host {
   int device = 0;
@@ -27,6 +38,9 @@ struct Host {
   std::function<void(int64_t count, const std::function<void(int64_t)>& task)> parallel;
   // Uninitialised device memory that lasts as long as the work queued by this call.
   std::function<void*(int64_t bytes)> allocate;
+  // Only for a backend that `times_plans`:
+  bool benchmark = false;    // use the plan that is fastest on the device, timing some if need be
+  Survey* survey = nullptr;  // if not null, a pass that reduces and applies adds itself
 };
 
 // What a backend would do, for people to read.
@@ -84,6 +98,7 @@ struct Backend {
   // Empty if the kernels can run on the device, else the cause and its remedy, as a phrase for
   // users. Never throws. The CPU has none.
   std::string (*probe)(int device) = nullptr;
+  bool times_plans = false;
   // Gates take a bit for each element. Otherwise they take a byte for every 16 of the input.
   bool packs_gates = false;
   void (*project)(const Projection&, const Host&) = nullptr;  // only on the CPU

@@ -20,7 +20,7 @@ struct Access {
   TN_KERNEL_INLINE V input() const { return widen_pack<T>(load_pack(slot.pack(0))); }
   TN_KERNEL_INLINE V grad_output() const { return widen_pack<T>(load_pack(slot.pack(1))); }
   TN_KERNEL_INLINE V residual() const {
-    return widen_pack<T>(load_pack(slot.pack(1 + Pass::kBackward)));
+    return widen_pack<T>(load_pack(Pass::kBackward ? slot.pack(2) : slot.streamed_pack()));
   }
 
   TN_KERNEL_INLINE V other_grad_output() const {
@@ -51,7 +51,7 @@ struct Access {
 
   TN_KERNEL_INLINE Mask<T> gates() const {
     const Gate<T> gate(stop);
-    return mask_from_bits<T>(*slot.gates(job.plan) >> gate.shift());
+    return mask_from_bits<T>(*slot.gates() >> gate.shift());
   }
 
   TN_KERNEL_INLINE void store_gates(const Mask<T>& closed) const {

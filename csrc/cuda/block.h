@@ -2,18 +2,10 @@
 #pragma once
 
 #include "cuda/access.h"
-#include "cuda/merge.h"
+#include "cuda/finalise.h"
 #include "cuda/staging.h"
 
 namespace torchnorm::cuda {
-
-// Called once for each set, with its merged terms.
-template <class Pass, class Total>
-TN_KERNEL_INLINE void count_batch(const Pass& pass, int64_t set, const Total& merged) {
-  if constexpr (!Pass::kBackward) {
-    if (set == 0) pass.running.count_batch(merged);
-  }
-}
 
 template <class T, class Variant, class Pass>
 class Block {
@@ -31,7 +23,7 @@ class Block {
         tile_(tile),
         walk_(pass.shape, job.plan.coverage, tile),
         ring_(pass, job, walk_),
-        staging_(pass, job.plan, tile) {}
+        staging_(pass, job, tile) {}
 
   TN_KERNEL_INLINE int64_t first_set() const { return set_of(0); }
   TN_KERNEL_INLINE int sets() const { return plan_.group.divide(tile_.channels); }
@@ -47,7 +39,7 @@ class Block {
     } else {
       ring_.template start<Packs::kApplying>();
     }
-    wait_for_copies(plan_.ahead);
+    wait_for_copies(job_.reduces ? plan_.ahead : ring_.ahead_of_applying());
     for_each_channel([&](int i) {
       staging_.finish(i);
       if constexpr (Pass::kBackward) {
@@ -61,7 +53,6 @@ class Block {
   // Ends with a barrier.
   TN_KERNEL_INLINE void reduce_tile(int part) const {
     const Pass staged = staging_.staged();
-    Total* partials = in_shared<Total>(plan_.shared.partials);
     int* count = in_shared<int>(plan_.shared.count);
     const bool masked = !kAligned && pass_.mask;
     if (thread_index() == 0) *count = masked ? 0 : tile_.positions();
@@ -76,8 +67,8 @@ class Block {
           tile_.channels, plan_.coverage.terms, [&](int i, int term) { return terms(i)[term]; },
           [&](int i, const Sums<A>& sums) {
             Coefficients<A>& c = coefficients()[i];
-            again |=
-                !staged.settle(i, {sums.first, sums.second}, *count, c.centre, c.unit, partials[i]);
+            again |= !staged.settle(i, {sums.first, sums.second}, *count, c.centre, c.unit,
+                                    partials()[i]);
           });
       if (!sync_block_any(again) || Pass::kBackward || reading == kMaxReadings) break;
       ring_.template start<Packs::kReducing>();
@@ -87,29 +78,35 @@ class Block {
     const int64_t first_partial =
         (part * shape.samples + tile_.sample) * shape.channels + tile_.channel;
     if (job_.partials)
-      for_each_channel([&](int i) { job_.partials[first_partial + i] = partials[i]; });
+      for_each_channel([&](int i) { job_.partials[first_partial + i] = partials()[i]; });
     if (sums_slopes()) store_slope_partials(first_partial);
     if (shape.set_per_channel() || !job_.applies) return;  // then totals() are the partials
     merge_each(
         sets(), plan_.group,
         [&](int set, int member) {
           const int i = set * plan_.group + member;
-          return staged.term(i, partials[i]);
+          return staged.term(i, partials()[i]);
         },
         [&](int set, const Total& merged) { totals()[set] = merged; });
     sync_block();
   }
 
+  // In the second of two passes. They take the place of the partials, which has room for cut sets.
+  TN_KERNEL_INLINE void receive_totals() const {
+    receive(partials(), job_.mail + first_set(), set_of(tile_.channels - 1) - first_set() + 1);
+  }
+
   // After a reduction, totals() must be those of the whole slab.
   TN_KERNEL_INLINE void apply_tile() const {
     const bool commits = job_.reduces && tile_.leads();
+    if (job_.reduces && ring_.streams_residual()) ring_.template start<Packs::kApplying>();
     Pass staged = staging_.staged();
     if (staged.totals) staged.totals += first_set();
     for_each_channel([&](int i) {
       const int set = set_of(i) - first_set();  // two passes may cut a group
-      const Total total = job_.reduces  ? staged.conclude(set, totals()[set], false)
-                          : job_.totals ? job_.totals[first_set() + set]
-                                        : staged.recall(set, tile_.leads());
+      const Total total = job_.reduces   ? staged.conclude(set, totals()[set], false)
+                          : job_.follows ? partials()[set]
+                                         : staged.recall(set, tile_.leads());
       set_coefficients(staged, i, staged.template applying<A>(i, i, total));
     });
     // From the other end of the block, where threads have no coefficients to compute.
@@ -135,6 +132,8 @@ class Block {
     return Variant::kExtends && Pass::kBackward && job_.slope_partials.data;
   }
 
+  TN_KERNEL_INLINE Total* partials() const { return in_shared<Total>(plan_.shared.partials); }
+
   TN_KERNEL_INLINE Coefficients<A>* coefficients() const {
     return in_shared<Coefficients<A>>(plan_.shared.coefficients);
   }
@@ -157,8 +156,7 @@ class Block {
 
   template <class F>
   TN_KERNEL_INLINE void for_each_channel(F&& f) const {
-    TN_KEEP_ROLLED
-    for (int i = thread_index(); i < static_cast<int>(tile_.channels); i += block_threads()) f(i);
+    share_out(tile_.channels, f);
   }
 
   // Writes all that follows from the tile's i-th set.

@@ -142,7 +142,7 @@ TN_KERNEL_INLINE uint64_t wait_for_change(const uint64_t* global, uint64_t from)
   return word;
 }
 
-TN_KERNEL_INLINE void atomic_add(int* address, int value) { atomicAdd(address, value); }
+TN_KERNEL_INLINE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
 TN_KERNEL_INLINE void atomic_and(uint32_t* address, uint32_t value) { atomicAnd(address, value); }
 TN_KERNEL_INLINE void atomic_or(uint32_t* address, uint32_t value) { atomicOr(address, value); }
 

@@ -42,11 +42,11 @@ struct Variant {
   static constexpr bool kExtends = (kExtended<kEpilogues> || ...);
 
   using Applying = Epilogues<kEpilogues...>;
-  // Going forward, the second stands for all that fetch a residual ahead, or have a mask.
+  // The forward statistics depend on the mask alone.
+  using Measuring = std::conditional_t<kAligned, Epilogues<Epilogue::kNone>,
+                                       Epilogues<Epilogue::kNone, Epilogue::kAny>>;
   template <class Pass>
-  using Reducing = std::conditional_t<
-      Pass::kBackward, Applying,
-      Epilogues<Epilogue::kNone, kAligned ? Epilogue::kAddRelu : Epilogue::kAny>>;
+  using Reducing = std::conditional_t<Pass::kBackward, Applying, Measuring>;
 };
 
 template <class Pass>

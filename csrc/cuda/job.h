@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/epilogues.h"
+#include "cuda/merge.h"
 #include "cuda/plan.h"
 
 namespace torchnorm::cuda {
@@ -12,6 +13,7 @@ struct Job {
 
   Plan plan;
   bool reduces, applies;
+  bool follows;  // it is the second of two passes, whose totals come by mail
   // What changes from a tile to the next: the plan's parts if it reduces and applies, else its
   // slabs.
   Divisor faster;
@@ -23,9 +25,12 @@ struct Job {
   int64_t whole_below;
   // In global memory, and null where they are not needed:
   Total* partials;            // [part][sample][channel]
-  Total* totals;              // [set], for a launch that only applies
-  Total* mail;                // [set][part], then [set]; see exchange.h
+  Total* mail;                // between two passes [set]; in a grid [set][part], then [set]
   PerChannel slope_partials;  // of grad_slopes: [part][sample][channel]
+  int* next_share;            // of `sets`, if the second of two passes finalises them
+
+  int64_t mailboxes;
+  Merges sets;
 };
 
 }  // namespace torchnorm::cuda

@@ -1,4 +1,4 @@
-// The kernel that touches every element. backend.cu decides what each launch of it does.
+// The kernel that touches every element. launches.h decides what each launch of it does.
 #pragma once
 
 #include "cuda/block.h"
@@ -14,8 +14,13 @@ TN_KERNEL(kMaxThreads)
 void tile_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job) {
   const Plan& plan = job.plan;
   const bool together = job.reduces && job.applies;
-  const Exchange<Pass> exchange(job);
-  if (job.mail) exchange.empty_mailboxes();
+  if (job.mail && job.reduces) {
+    empty_mailboxes(job.mail, job.mailboxes);
+    if (job.next_share && block_index() == 0 && thread_index() == 0) *job.next_share = 0;
+    if (together) sync_grid();  // no mail is sent before the boxes are empty
+  } else if (job.next_share) {
+    finalise_in_turns(pass, job);
+  }
 
   TN_KEEP_ROLLED
   for (uint32_t index = block_index(); index < plan.tiles; index += grid_blocks()) {
@@ -27,10 +32,11 @@ void tile_kernel(TN_KERNEL_ARGUMENT Pass pass, TN_KERNEL_ARGUMENT Job<Pass> job)
 
     const Block<T, Variant, Pass> block(pass, job, plan.tiling.tile(pass.shape, slab, part));
     block.start_fetching();
+    if (job.follows) block.receive_totals();
     if (job.reduces) block.reduce_tile(part);
     if (!job.applies) return;
     if (together && plan.parts > 1)
-      exchange.merge_parts(block.totals(), block.first_set(), block.sets(), part);
+      merge_parts(job, block.totals(), block.first_set(), block.sets(), part);
     block.apply_tile();
   }
 }

@@ -1,6 +1,8 @@
 // Many reductions at once, each by some threads of one warp, in a fixed order.
 #pragma once
 
+#include <bit>
+
 #include "common/moments.h"
 #include "cuda/device.h"
 
@@ -9,6 +11,13 @@ namespace torchnorm::cuda {
 template <class S>
 TN_KERNEL_INLINE S* in_shared(int offset) {
   return reinterpret_cast<S*>(shared_memory() + offset);
+}
+
+// Calls f(0) to f(count - 1), each in one of the block's threads.
+template <class F>
+TN_KERNEL_INLINE void share_out(int count, F&& f) {
+  TN_KEEP_ROLLED
+  for (int i = thread_index(); i < count; i += block_threads()) f(i);
 }
 
 template <class S>
@@ -55,5 +64,33 @@ TN_KERNEL_INLINE void merge_each(int results, int terms, Term&& term, Done&& don
     if (result < results && place == 0) done(result, merged);
   }
 }
+
+// Merges `terms` values in global memory for each of `results`, which take up to a warp each. A
+// *share* is the results that one block takes at once.
+struct Merges {
+  int64_t results = 0, shares = 0;
+  int terms = 0, threads = 0, per_share = 0;
+
+  Merges() = default;
+  Merges(int64_t results, int64_t terms, int threads)
+      : results(results), terms(terms), threads(threads) {
+    per_share = threads / std::bit_ceil(static_cast<unsigned>(smaller(terms, kWarp)));
+    shares = ceil_div(results, per_share);
+  }
+
+  // With a block for each share.
+  Launch launch() const { return {shares, threads}; }
+
+  // As merge_each(), for one share of the results.
+  template <class Term, class Done>
+  TN_KERNEL_INLINE void run(int share, Term&& term, Done&& done) const {
+    constexpr int kTermsInFlight = 4;
+    const int64_t first = int64_t{share} * per_share;
+    merge_each<kTermsInFlight>(
+        smaller(per_share, results - first), terms,
+        [&](int i, int index) { return term(first + i, index); },
+        [&](int i, const auto& merged) { done(first + i, merged); });
+  }
+};
 
 }  // namespace torchnorm::cuda

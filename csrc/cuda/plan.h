@@ -102,9 +102,14 @@ struct Plan {
   // of each of the `tensors`, then the gates.
   Divisor held;
   int ahead, tensors, slot_bytes;
+  int tensor_bytes;  // of a slot, for all the threads
+  // A forward pass's residual goes through a ring of its own: a power of two, or 0 if there is
+  // none.
+  int residual_slots;
   // The parts of a slab each merge a share of its sets and pass them on. Else each merges them all.
   bool relayed;
-  bool extended;  // there is room for what only PReLU and a normalised residual need
+  bool finalises_apart;  // two passes have a launch between them for that
+  bool extended;         // there is room for what only PReLU and a normalised residual need
   SharedLayout shared;
 };
 

@@ -1,5 +1,5 @@
-// The calls into the CUDA runtime. None of them waits for the device, and all are allowed while a
-// graph is being captured.
+// The calls into the CUDA runtime. Only those of stopwatch.h wait for the device, or are forbidden
+// while a graph is being captured.
 #include <future>
 #include <stdexcept>
 #include <string>
@@ -8,6 +8,7 @@
 #include "cuda/device.h"
 #include "cuda/diagnosis.h"
 #include "cuda/memo.h"
+#include "cuda/stopwatch.h"
 
 // From torch's stable ABI. Only a CUDA build of torch defines it, so it is bound at run time.
 extern "C" __attribute__((visibility("default"))) int32_t
@@ -26,6 +27,14 @@ void check(cudaError_t status) {
 }
 
 __global__ void probe_kernel() {}
+
+__global__ void stall_kernel(int64_t cycles) {
+  for (const int64_t start = clock64(); clock64() - start < cycles;) {
+  }
+}
+
+cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+cudaEvent_t event_of(const Mark& mark) { return static_cast<cudaEvent_t>(mark.get()); }
 
 Device query_device(int index) {
   const auto attribute = [&](cudaDeviceAttr name) {
@@ -147,7 +156,7 @@ bool launch_kernel(const void* kernel, const Launch& launch, const Context& cont
   config.gridDim = dim3(launch.blocks);
   config.blockDim = dim3(launch.threads);
   config.dynamicSmemBytes = launch.shared_bytes;
-  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.stream = stream_of(context);
   config.attrs = &attribute;
   config.numAttrs = together ? 1 : 0;
 
@@ -161,6 +170,36 @@ bool launch_kernel(const void* kernel, const Launch& launch, const Context& cont
   }
   check(status);
   return true;
+}
+
+Mark mark(const Context& context) {
+  cudaEvent_t event;
+  check(cudaEventCreate(&event));
+  const Mark owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream_of(context)));
+  return owner;
+}
+
+double microseconds_between(const Mark& first, const Mark& second) {
+  float milliseconds;
+  check(cudaEventSynchronize(event_of(second)));
+  check(cudaEventElapsedTime(&milliseconds, event_of(first), event_of(second)));
+  return 1e3 * milliseconds;
+}
+
+void stall(const Context& context, int microseconds) {
+  constexpr int64_t kCyclesPerMicrosecond = 2000;
+  launch(stall_kernel, {1, 1}, context, microseconds * kCyclesPerMicrosecond);
+}
+
+void clear_memory(void* memory, int64_t bytes, const Context& context) {
+  check(cudaMemsetAsync(memory, 0, bytes, stream_of(context)));
+}
+
+bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream_of(context), &status));
+  return status != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace torchnorm::cuda

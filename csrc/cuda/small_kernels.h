@@ -1,62 +1,21 @@
 // The kernels that run between and after the tile kernel's launches, on per-channel values alone.
 #pragma once
 
-#include <bit>
-
-#include "cuda/block.h"
+#include "cuda/finalise.h"
 #include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
 
-// Partials that a thread asks for at once.
-inline constexpr int kTermsInFlight = 4;
+inline Merges small_merges(int64_t results, int64_t terms, const Device& device) {
+  return {results, terms, smaller(kMaxThreads / 2, device.max_threads)};
+}
 
-// Merges `terms` values for each of `results`, which take up to a warp each.
-struct Merges {
-  int64_t results;
-  int terms, per_block;
-  Launch launch;
-
-  Merges(int64_t results, int64_t terms, const Device& device) : results(results), terms(terms) {
-    const int threads = smaller(kMaxThreads / 2, device.max_threads);
-    per_block = threads / std::bit_ceil(static_cast<unsigned>(smaller(terms, kWarp)));
-    launch = {ceil_div(results, per_block), threads};
-  }
-
-  // As merge_each(), for this block's share of the results.
-  template <class Term, class Done>
-  TN_KERNEL_INLINE void run(Term&& term, Done&& done) const {
-    const int64_t first = int64_t{block_index()} * per_block;
-    merge_each<kTermsInFlight>(
-        smaller(per_block, results - first), terms,
-        [&](int i, int index) { return term(first + i, index); },
-        [&](int i, const auto& merged) { done(first + i, merged); });
-  }
-};
-
-// Concludes each set, from its channels' `partials` as [part][sample][channel].
+// Where no second pass finalises.
 template <class Pass, class Total = typename Pass::Total>
 TN_KERNEL(kMaxThreads)
 void finalise_kernel(TN_KERNEL_ARGUMENT Pass pass, Merges sets, const Total* partials,
-                     Total* totals) {
-  const Shape& shape = pass.shape;
-  const int group = shape.group;
-  sets.run(
-      [&](int64_t set, int term) {
-        const int part = group == 1 ? term : term / group;
-        const int64_t index = set * group + (term - part * group);
-        const Total partial = partials[part * shape.samples * shape.channels + index];
-        if constexpr (Pass::kBackward) {
-          const int64_t sample = shape.samples == 1 ? 0 : index / shape.channels;
-          return pass.of_sample(sample).term(index - sample * shape.channels, partial);
-        } else {
-          return partial;
-        }
-      },
-      [&](int64_t set, const Total& merged) {
-        totals[set] = pass.conclude(set, merged, true);
-        count_batch(pass, set, merged);
-      });
+                     Total* mail) {
+  finalise(pass, sets, block_index(), partials, mail);
 }
 
 // Adds up the gradients of the weight and bias: over parts, and over samples if they share them.
@@ -64,6 +23,7 @@ static TN_KERNEL(kMaxThreads) void parameters_kernel(TN_KERNEL_ARGUMENT Backward
                                                      Merges parameters,
                                                      const Sums<double>* partials) {
   parameters.run(
+      block_index(),
       [&](int64_t index, int term) { return partials[term * parameters.results + index]; },
       [&](int64_t index, const Sums<double>& total) {
         const int64_t sample = index / pass.shape.channels;
@@ -74,6 +34,7 @@ static TN_KERNEL(kMaxThreads) void parameters_kernel(TN_KERNEL_ARGUMENT Backward
 static TN_KERNEL(kMaxThreads) void slopes_kernel(PerChannel grad_slopes, Merges channels,
                                                  const double* partials) {
   channels.run(
+      block_index(),
       [&](int64_t channel, int term) {
         return Sums<double>{partials[term * channels.results + channel], 0};
       },

@@ -5,9 +5,8 @@
 #pragma once
 
 #include "common/passes.h"
+#include "cuda/job.h"
 #include "cuda/lanes.h"
-#include "cuda/merge.h"
-#include "cuda/plan.h"
 
 namespace torchnorm::cuda {
 
@@ -15,8 +14,12 @@ namespace torchnorm::cuda {
 template <bool kExtends, class Pass>
 class Staging {
  public:
-  TN_KERNEL_INLINE Staging(const Pass& pass, const Plan& plan, const Tile& tile)
-      : pass_(pass), plan_(plan), sample_(tile.sample), first_channel_(tile.channel) {}
+  TN_KERNEL_INLINE Staging(const Pass& pass, const Job<Pass>& job, const Tile& tile)
+      : pass_(pass),
+        job_(job),
+        plan_(job.plan),
+        sample_(tile.sample),
+        first_channel_(tile.channel) {}
 
   // Starts the copies for the tile's i-th channel, which is in `set`.
   TN_KERNEL_INLINE void start(int i, int64_t set) const {
@@ -81,9 +84,11 @@ class Staging {
     f(Staged::kWeight, pass_.weight.of_sample(sample_), 1);
     f(Staged::kBias, pass_.bias.of_sample(sample_), 0);
     if constexpr (!Pass::kBackward) {
-      f(Staged::kRunningMean, pass_.running.mean, 0);
-      f(Staged::kRunningVariance, pass_.running.variance, 0);
-      f(Staged::kRunningOffset, pass_.running.offset, 0);
+      if (!job_.follows) {  // else other blocks may be updating them
+        f(Staged::kRunningMean, pass_.running.mean, 0);
+        f(Staged::kRunningVariance, pass_.running.variance, 0);
+        f(Staged::kRunningOffset, pass_.running.offset, 0);
+      }
     }
     if (!kExtends || !plan_.extended) return;
     f(Staged::kSlopes, pass_.slopes, pass_.activation.parameter);
@@ -102,6 +107,7 @@ class Staging {
   }
 
   const Pass& pass_;
+  const Job<Pass>& job_;
   const Plan& plan_;
   const int64_t sample_, first_channel_;
 };

@@ -74,14 +74,16 @@ class _Limits(ctypes.Structure):
     ]
 
 
-_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_int, ctypes.c_bool)
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int] * 4, ctypes.c_bool)
 
 
 class Settings(ctypes.Structure):
     _fields_ = [
         ("device", _Limits),
         *((f.name, ctypes.c_int) for f in dataclasses.fields(Machine)),
-        *((name, ctypes.c_int) for name in ("seed", "refuse", "launches", "examinations")),
+        *((name, ctypes.c_int) for name in ("seed", "refuse", "dry", "capturing")),
+        *((name, ctypes.c_int) for name in ("launches", "examinations", "waits")),
+        ("clock", ctypes.c_double),
         ("on_launch", _OnLaunch),
     ]
 
@@ -99,19 +101,21 @@ def library():
         return build.build([build.cxx_library("emulator", units())], BUILD / "emulator")["emulator"]
 
 
-def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, path=None):
-    """Returns the live settings, whose `launches` and `examinations` count from here."""
+def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, dry=False, path=None):
+    """Returns the live settings, whose counts and clock start from here."""
     settings = Settings.in_dll(ctypes.CDLL(str(path or library())), "emulator_settings")
     limits = _Limits(**dataclasses.asdict(device))
-    settings.__init__(
-        limits, **dataclasses.asdict(machine), seed=seed, refuse=refuse, launches=0, examinations=0
-    )
+    settings.__init__(limits, **dataclasses.asdict(machine), seed=seed, refuse=refuse, dry=dry)
+    settings.capturing = settings.launches = settings.examinations = settings.waits = 0
+    settings.clock = 0
     return settings
 
 
 class Launch(NamedTuple):
     kernel: str
     epilogue: int  # that a tile kernel applied, else -1
+    blocks: int
+    threads: int
     clustered: bool
     cooperative: bool
 
@@ -127,13 +131,14 @@ def kernels():
 
 
 @contextlib.contextmanager
-def recorded(settings):
-    """Gives a list that each Launch is added to."""
+def recorded(settings, microseconds=lambda launch: 1):
+    """Gives a list that each Launch is added to. Each moves the pretend clock by so much."""
     launches, names = [], kernels()
 
-    def record(address, epilogue, cluster, cooperative):
+    def record(address, epilogue, blocks, threads, cluster, cooperative):
         name = names.get(address - ctypes.addressof(settings), "unknown")
-        launches.append(Launch(name, epilogue, cluster > 1, cooperative))
+        launches.append(Launch(name, epilogue, blocks, threads, cluster > 1, cooperative))
+        settings.clock += microseconds(launches[-1])
 
     settings.on_launch = _OnLaunch(record)
     try:

@@ -11,12 +11,14 @@
 #include <mutex>
 #include <numeric>
 #include <random>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "cuda/device.h"
 #include "cuda/diagnosis.h"
+#include "cuda/stopwatch.h"
 #include "cuda/tuning.h"
 
 namespace torchnorm::cuda {
@@ -29,8 +31,11 @@ struct Settings {
   int busy;                         // another process has the device to itself
   int seed;
   int refuse;  // clusters and cooperative launches, as under MPS
-  int launches, examinations;
-  void (*on_launch)(const void* kernel, int epilogue, int cluster,
+  int dry;     // launches are counted, but do not run
+  int capturing;
+  int launches, examinations, waits;
+  double clock;  // in microseconds; only stall() and on_launch move it
+  void (*on_launch)(const void* kernel, int epilogue, int blocks, int threads, int cluster,
                     bool cooperative);  // may be null
 };
 
@@ -42,6 +47,7 @@ namespace {
 
 constexpr size_t kStackBytes = 128 << 10;
 constexpr int kPoison = 0xff;
+constexpr int kMostIndependentBlocks = 3;  // that run at once
 
 struct Fiber;
 
@@ -78,7 +84,7 @@ struct Fiber {
   int batches = 0;  // that have been ended
 };
 
-// The blocks that run together: one, a cluster, or the whole grid.
+// The blocks that run together: a few, a cluster, or the whole grid.
 struct Wave {
   const Launch& launch;
   const std::function<void()>& kernel;
@@ -151,13 +157,13 @@ void run_fiber(Fiber& fiber) {
 }
 
 void run_wave(const Launch& launch, const std::function<void()>& kernel, std::mt19937& random,
-              int first_block, int blocks) {
+              std::span<const int> blocks) {
   static std::vector<std::unique_ptr<char[]>> stacks;
   Wave state{launch, kernel, random};
   wave = &state;
-  for (int rank = 0; rank < blocks; ++rank) {
+  for (const int number : blocks) {
     Block& block = state.blocks.emplace_back();
-    block.index = first_block + rank;
+    block.index = number;
     block.shared.resize(ceil_div(launch.shared_bytes, kPackBytes));
     poison(block.shared);
     block.warps.resize(ceil_div(launch.threads, kWarp));
@@ -279,7 +285,6 @@ void post(uint64_t* global, uint64_t word) {
 }
 
 uint64_t wait_for_change(const uint64_t* global, uint64_t from) {
-  require(wave->launch.cooperative, "waiting for another block without a cooperative launch");
   while (*global == from) {
     wave->watchers.emplace(global, &self());
     suspend();
@@ -297,6 +302,18 @@ Context enter_device(int index) {
     throw std::runtime_error("emulator: " + found.error);
   return {index, emulator_settings.device, nullptr};
 }
+
+Mark mark(const Context&) { return std::make_shared<double>(emulator_settings.clock); }
+
+double microseconds_between(const Mark& first, const Mark& second) {
+  if (emulator_settings.capturing) throw std::runtime_error("emulator: a wait during a capture");
+  ++emulator_settings.waits;
+  return *static_cast<const double*>(second.get()) - *static_cast<const double*>(first.get());
+}
+
+void stall(const Context&, int microseconds) { emulator_settings.clock += microseconds; }
+void clear_memory(void*, int64_t, const Context&) {}
+bool is_capturing(const Context&) { return emulator_settings.capturing; }
 
 bool emulate(const void* address, int epilogue, const Launch& launch,
              const std::function<void()>& kernel) {
@@ -317,14 +334,26 @@ bool emulate(const void* address, int epilogue, const Launch& launch,
   }
   if (emulator_settings.refuse && (launch.cooperative || launch.cluster > 1)) return false;
   if (emulator_settings.on_launch)
-    emulator_settings.on_launch(address, epilogue, launch.cluster, launch.cooperative);
+    emulator_settings.on_launch(address, epilogue, launch.blocks, launch.threads, launch.cluster,
+                                launch.cooperative);
 
   std::mt19937 random(emulator_settings.seed * 7919u + emulator_settings.launches++);
-  const int together = launch.cooperative ? launch.blocks : launch.cluster;
-  std::vector<int> order(launch.blocks / together);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), random);
-  for (const int i : order) run_wave(launch, kernel, random, i * together, together);
+  if (emulator_settings.dry) return true;
+  std::vector<int> clusters(launch.blocks / launch.cluster), order;
+  std::iota(clusters.begin(), clusters.end(), 0);
+  std::shuffle(clusters.begin(), clusters.end(), random);
+  for (const int cluster : clusters) {
+    for (int rank = 0; rank < launch.cluster; ++rank)
+      order.push_back(cluster * launch.cluster + rank);
+  }
+  for (std::span<const int> left = order; !left.empty();) {
+    const size_t together = launch.cooperative ? left.size()
+                            : launch.cluster > 1
+                                ? launch.cluster
+                                : smaller(1 + random() % kMostIndependentBlocks, left.size());
+    run_wave(launch, kernel, random, left.first(together));
+    left = left.subspan(together);
+  }
   return true;
 }
 

@@ -290,10 +290,11 @@ CHECKPOINT_CONTEXT = "_checkpoint_context_fn"  # in the `meta` of a checkpoint's
 
 
 def config_of(part: str) -> Any:
-    """The settings of "compiler", "dynamo", "inductor" or "shapes"."""
+    """The settings of "compiler", "dynamo", "functorch", "inductor" or "shapes"."""
     paths = {
         "compiler": "torch.compiler.config",
         "dynamo": "torch._dynamo.config",
+        "functorch": "torch._functorch.config",
         "inductor": "torch._inductor.config",
         "shapes": "torch.fx.experimental._config",
     }
@@ -345,6 +346,15 @@ def recompute_tags(policy: Any) -> dict[str, Any]:
     """For the `meta` of a node of Dynamo's. All that is traced from it passes them to the
     partitioner."""
     return {"recompute": policy, "ac_graph_id": 0}
+
+
+def is_traced_to_run_once(tensor: Tensor) -> bool:
+    """Whether autograd is being traced out of a graph, whose partitioner will not repeat what is
+    traced now: it has none of those tags, and there is no budget for memory."""
+    if not isinstance(tensor, FunctionalTensor):
+        return False
+    tagged = recompute_tags(None).keys() & torch.fx.traceback.get_current_meta().keys()
+    return not tagged and config_of("functorch").activation_memory_budget >= 1
 
 
 @contextlib.contextmanager

@@ -1,9 +1,11 @@
-"""kernels.py's two passes as functional operators, for compilers and for dispatch modes.
+"""kernels.py's two passes as operators, for compilers and for dispatch modes.
 
 Whoever watches may skip, save or repeat an operator, so each returns its results. One that is not
-wanted is an empty tensor. Updating the running statistics is an operator of its own: no gradient
-depends on it, so a checkpoint inside a graph does not run it again. The statistics travel as int64,
-which saved-tensor hooks around a compiled graph leave alone.
+wanted is an empty tensor. The statistics travel as int64, which saved-tensor hooks around a
+compiled graph leave alone.
+
+norm_forward_tracking also updates the running statistics, in the same launch. Where the pass may be
+repeated, norm_track does that after norm_forward: no gradient depends on it, so it runs only once.
 
 Inductor changes layouts after tracing, so the operators take any strides, and their results follow
 the input's. A call with gates is held to the memory order that it was traced in.
@@ -50,15 +52,18 @@ def forward(
 ) -> tuple[Any, Any, Tensor | None]:
     """As kernels.forward."""
     input, weight, bias, residual, slopes, offset, mask = operands
-    stored = UNTRACKED if settings.batch_statistics else running
-    y, moments, bits = torch.ops.torchnorm.norm_forward.default(
-        *(input, weight, bias, *_flat(settings), residual, slopes, mask, stored.mean, stored.var),
-        *(not input.is_contiguous() if gates else None, output, gathered, *(residual_norm or ())),
-    )
     buffers = [t for t in (running.mean, running.var, running.batches) if t is not None]
-    if settings.batch_statistics and buffers:
-        track = torch.ops.torchnorm.norm_track.default
-        track(moments, buffers, running.momentum, offset, settings.groups)
+    updates = settings.batch_statistics and bool(buffers)
+    in_one = updates and settings.groups is None and compat.is_traced_to_run_once(input)
+    taken = UNTRACKED if updates and not in_one else running
+    ops = torch.ops.torchnorm
+    y, moments, bits = (ops.norm_forward_tracking if in_one else ops.norm_forward).default(
+        *(input, weight, bias, *_flat(settings), *taken, offset if in_one else None),
+        *(residual, slopes, mask, not input.is_contiguous() if gates else None, output, gathered),
+        *(residual_norm or ()),
+    )
+    if updates and not in_one:
+        ops.norm_track.default(moments, buffers, running.momentum, offset, settings.groups)
     return y, moments, bits if gates else None
 
 
@@ -111,11 +116,14 @@ def _forward(
     channel_dim: int,
     activation: str,
     parameter: float,
+    mean: Tensor | None,
+    var: Tensor | None,
+    batches: Tensor | None,
+    momentum: float | None,
+    offset: Tensor | None = None,
     residual: Tensor | None = None,
     slopes: Tensor | None = None,
     mask: Tensor | None = None,
-    mean: Tensor | None = None,
-    var: Tensor | None = None,
     gates_channels_last: bool | None = None,  # None for no gates
     output: bool = True,
     gathered: Tensor | None = None,
@@ -124,7 +132,12 @@ def _forward(
     residual_bias: Tensor | None = None,
     residual_eps: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    operands = Operands(input, weight, bias, residual, slopes, None, mask)
+    running = UNTRACKED
+    if mean is not None or batches is not None:
+        running = Running(mean, var, batches, momentum)
+        if batch_statistics:
+            running = tracking.unless_repeated(running, may_be_copies=True)
+    operands = Operands(input, weight, bias, residual, slopes, offset, mask)
     if residual is not None or mask is not None or gates_channels_last or not input.is_contiguous():
         operands = layout.dense(operands, _forward_order(input, gates_channels_last))
     if weight is not None and bias is not None and weight.dim() == 2:
@@ -137,7 +150,7 @@ def _forward(
     y, statistics, gates = kernels.forward(
         operands,
         Settings(eps, batch_statistics, groups, channel_dim, activation, parameter),
-        UNTRACKED if mean is None else Running(mean, var),
+        running,
         output=output,
         statistics=True,
         gates=gates_channels_last is not None,
@@ -198,15 +211,22 @@ def _backward(
     other_grad: Tensor | None = None,
     totals: Tensor | None = None,
 ) -> list[Tensor]:
-    """Only the gradients that are wanted. A parameter's are float32 or float64."""
-    if weight is not None and weight.element_size() == 2:
-        weight = weight.float()
+    """Only the gradients that are wanted."""
     saved = Saved(
         *(input, weight, bias, residual, slopes, mask, rectified, statistics, gates),
         *(channels_last, bias_like_weight),
     )
     settings = Settings(eps, batch_statistics, groups, channel_dim, activation, parameter)
     results = kernels.backward(saved, settings, Wanted._make(wanted), grad, other_grad, totals)
+    if weight is not None and weight.element_size() == 2:  # kernels.backward may have widened it
+        gradients = Gradients(*results)
+        narrowed = {
+            "weight": gradients.weight,
+            "bias": gradients.bias if bias_like_weight else None,
+        }
+        results = gradients._replace(
+            **{name: t.to(weight.dtype) for name, t in narrowed.items() if t is not None}
+        )
     return [result for result in results if result is not None]
 
 
@@ -218,7 +238,7 @@ def _describe_backward(
     by_channel = grad.new_empty(grad.size(channel_dim), dtype=reference.wide(grad.dtype))
     affine = by_channel
     if saved.weight is not None:
-        affine = grad.new_empty(saved.weight.shape, dtype=reference.wide(saved.weight.dtype))
+        affine = grad.new_empty(saved.weight.shape, dtype=saved.weight.dtype)
     like = Gradients(
         input=large,
         weight=affine,
@@ -254,9 +274,9 @@ def _define(
     implementation: Callable[..., Any],
     describe: Callable[..., Any],
     mutates: Sequence[str] = (),
+    strides: torch.Tag = torch.Tag.flexible_layout,
 ) -> None:
     """`describe` takes the arguments by name, and only allocates: all that tracing needs."""
-    strides = torch.Tag.needs_exact_strides if mutates else torch.Tag.flexible_layout
     schema = torch.library.infer_schema(implementation, mutates_args=mutates)
     library.define(name + schema, tags=(strides,))
     signature = inspect.signature(implementation)
@@ -277,5 +297,6 @@ def _define(
 
 
 _define("norm_forward", _forward, _describe_forward)
+_define("norm_forward_tracking", _forward, _describe_forward, ["mean", "var", "batches"])
 _define("norm_backward", _backward, _describe_backward)
-_define("norm_track", _track, lambda **_: None, mutates=["buffers"])
+_define("norm_track", _track, lambda **_: None, ["buffers"], torch.Tag.needs_exact_strides)

@@ -1,6 +1,7 @@
 // Works a choice of slabs, parts and threads out into a whole plan.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 
 #include "cuda/plan/coverage.h"
@@ -43,8 +44,9 @@ class Drafter {
     plan.sets = shape_.sets();
     plan.depth = smaller(covered->depth, INT32_MAX);
     plan.extended = problem_.extended;
-    plan.tensors = problem_.tensors;
-    plan.slot_bytes = threads * (problem_.tensors * kPackBytes + problem_.gated * 4);
+    plan.tensors = problem_.tensors - problem_.streams_residual();
+    plan.tensor_bytes = threads * kPackBytes;
+    plan.slot_bytes = plan.tensors * plan.tensor_bytes + problem_.gated * threads * 4;
     return plan;
   }
 
@@ -59,7 +61,8 @@ class Drafter {
     const int64_t terms = plan->tiling.slab_channels / shape_.group * plan->parts;
     plan->relayed =
         strategy == Strategy::kGrid && 3 * terms > kWordsPerThread * plan->coverage.threads;
-    const int held = smaller(plan->depth, (budget - lay_out(*plan, 0).bytes) / plan->slot_bytes);
+    if (problem_.streams_residual()) plan->residual_slots = residual_slots(*plan, budget);
+    const int held = slots_within(*plan, budget);
     if (held < 1) return {};
     plan->held = held;
     plan->ahead = smaller(held, kSlotsAhead);
@@ -68,6 +71,27 @@ class Drafter {
   }
 
  private:
+  int slots_within(const Plan& plan, int budget) const {
+    return smaller(plan.depth, (budget - lay_out(plan, 0).bytes) / plan.slot_bytes);
+  }
+
+  int residual_slots(Plan plan, int budget) const {
+    const auto held_beside = [&](int slots) {
+      plan.residual_slots = slots;
+      return slots_within(plan, budget);
+    };
+    int slots = std::bit_ceil(static_cast<unsigned>(smaller(plan.depth, kSlotsAhead)));
+    for (; slots > 1; slots /= 2) {
+      const int held = held_beside(slots);
+      const bool keeps_up =
+          held >= smaller(slots, plan.depth);  // the input is fetched as far ahead
+      const bool crowds = plan.strategy != Strategy::kTwoPass && slots > kEnoughResidualSlots &&
+                          held_beside(slots / 2) > held;
+      if (keeps_up && !crowds) break;
+    }
+    return slots;
+  }
+
   SharedLayout lay_out(const Plan& plan, int held) const {
     const int channels = plan.tiling.slab_channels, sets = channels / shape_.group;
     const int wide = larger(problem_.element_bytes, 4);
@@ -87,7 +111,8 @@ class Drafter {
     layout.coefficients = take(channels * sizeof(Coefficients<char>) * wide);
     layout.extensions = take(problem_.extended * channels * sizeof(Extension<char>) * wide);
     const int terms = plan.coverage.first_term(channels, lanes_);
-    layout.terms = take(larger(terms * 2 * wide, received * total));
+    const int streamed = plan.residual_slots * plan.slot_bytes;
+    layout.terms = take(std::max({terms * 2 * wide, received * total, streamed}));
     layout.slope_terms = take(problem_.extended * problem_.backward * terms * wide);
     layout.count = take(sizeof(int));
     const Staged end = !problem_.extended  ? Staged::kSlopes

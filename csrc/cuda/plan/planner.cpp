@@ -1,14 +1,23 @@
-// Drafts a few dozen plans, and keeps the one with the lowest estimate.
+// Drafts a few dozen plans, and ranks them by their estimates.
 #include "cuda/plan/planner.h"
 
+#include <map>
+#include <set>
+#include <stdexcept>
 #include <tuple>
 #include <utility>
 
 #include "cuda/memo.h"
-#include "cuda/plan/cost.h"
+#include "cuda/plan/work.h"
 
 namespace torchnorm::cuda {
 namespace {
+
+// How many plans are timed, and how many times the lowest estimate theirs may be.
+constexpr size_t kShortlisted = 6;
+constexpr double kOutOfTheRunning = 2;
+
+using Ranking = std::multimap<double, Plan>;  // by estimate
 
 class Search {
  public:
@@ -24,7 +33,7 @@ class Search {
     }
   }
 
-  const std::optional<Plan>& best() const { return best_; }
+  const Ranking& ranking() const { return ranking_; }
 
  private:
   // From the narrowest sensible slab, for as long as its runs are short or its threads idle.
@@ -89,43 +98,72 @@ class Search {
 
   void consider(const std::optional<Plan>& plan) {
     if (!plan) return;
-    const double cost = estimate(*plan, problem_, device_);
-    if (best_ && cost >= best_cost_) return;
-    best_ = plan;
-    best_cost_ = cost;
+    const Choices choices{plan->strategy, plan->coverage.order, plan->coverage.threads,
+                          plan->tiling.slab_channels, plan->tiling.parts};
+    if (seen_.insert(choices).second)
+      ranking_.emplace(estimate(work_of(*plan, problem_, device_)), *plan);
   }
+
+  using Choices = std::tuple<Strategy, Order, int, int64_t, int64_t>;  // that make a plan
 
   const Problem& problem_;
   const Shape& shape_;
   const Device& device_;
   const Drafter drafter_;
-  std::optional<Plan> best_;
-  double best_cost_ = 0;
+  std::set<Choices> seen_;
+  Ranking ranking_;
 };
 
-Plan choose(const Problem& problem, const Device& device, Strategy wanted) {
+Ranking rank(const Problem& problem, const Device& device, Strategy wanted) {
   const bool free = wanted == Strategy::kDefault || wanted == Strategy::kAny;
   Search search(problem, device);
   for (const Strategy strategy : {Strategy::kBlock, Strategy::kCluster, Strategy::kGrid}) {
     const bool allowed = strategy != Strategy::kGrid || wanted == Strategy::kAny;
     if (wanted == strategy || (free && allowed)) search.try_strategy(strategy);
   }
-  if (free || !search.best()) search.try_strategy(Strategy::kTwoPass);
-  if (search.best()) return *search.best();
+  if (free || search.ranking().empty()) search.try_strategy(Strategy::kTwoPass);
+  if (!search.ranking().empty()) return search.ranking();
 
   // Shared memory is short: a block of half the size gets a multiprocessor to itself.
   Device unshared = device;
   unshared.shared_per_multiprocessor *= 2;
   Search last(problem, unshared);
   last.try_strategy(Strategy::kTwoPass);
-  return last.best().value();
+  if (last.ranking().empty()) throw std::logic_error("torchnorm: no plan fits this device");
+  return last.ranking();
 }
 
 }  // namespace
 
+std::vector<Plan> rank_plans(const Problem& problem, const Device& device, Strategy wanted) {
+  std::vector<Plan> plans;
+  for (const auto& [cost, plan] : rank(problem, device, wanted)) plans.push_back(plan);
+  return plans;
+}
+
 Plan make_plan(const Problem& problem, const Device& device, Strategy wanted) {
   static Memo<std::tuple<Problem, Device, Strategy>, Plan> plans;
-  return plans.get({problem, device, wanted}, [&] { return choose(problem, device, wanted); });
+  return plans.get({problem, device, wanted},
+                   [&] { return rank(problem, device, wanted).begin()->second; });
+}
+
+std::vector<Plan> shortlist(const Problem& problem, const Device& device, Strategy wanted,
+                            bool whole) {
+  Ranking ranking = rank(problem, device, wanted);
+  ranking.erase(ranking.upper_bound(kOutOfTheRunning * ranking.begin()->first), ranking.end());
+
+  // The best of each strategy comes first: between strategies the estimates are least sure.
+  std::vector<Plan> plans, others;
+  std::set<Strategy> strategies;
+  for (const auto& [cost, plan] : ranking)
+    (strategies.insert(plan.strategy).second ? plans : others).push_back(plan);
+  plans.insert(plans.end(), others.begin(), others.end());
+  plans.resize(smaller(plans.size(), kShortlisted));
+
+  // Only the hardware can tell whether a third launch beats waiting for mail.
+  const auto two_pass = std::ranges::find(plans, Strategy::kTwoPass, &Plan::strategy);
+  if (whole && two_pass != plans.end()) plans.emplace_back(Plan(*two_pass)).finalises_apart = true;
+  return plans;
 }
 
 }  // namespace torchnorm::cuda

@@ -2,6 +2,8 @@
 // Nothing in this folder runs on the GPU.
 #pragma once
 
+#include <vector>
+
 #include "cuda/plan.h"
 
 namespace torchnorm::cuda {
@@ -14,6 +16,7 @@ struct Problem {
   bool extended;  // as in Plan
 
   int64_t lanes() const { return kPackBytes / element_bytes; }
+  bool streams_residual() const { return !backward && tensors > 1; }
   auto operator<=>(const Problem&) const = default;
 };
 
@@ -35,8 +38,16 @@ Problem problem_of(const Pass& pass) {
   return problem;
 }
 
-// A forced strategy is used wherever it can run at all. Two passes serve any problem, and their
-// plan also serves a pass that only reduces or only applies.
+// Every plan that is worth considering, from the lowest estimate to the highest. There is at least
+// one. A forced strategy is used wherever it can run at all. Two passes serve any problem, and
+// their plan also serves a pass that only reduces or only applies.
+std::vector<Plan> rank_plans(const Problem& problem, const Device& device, Strategy wanted);
+
+// The first of those, remembered.
 Plan make_plan(const Problem& problem, const Device& device, Strategy wanted);
+
+// The few that are worth timing, with that one first. `whole`: the pass reduces and applies.
+std::vector<Plan> shortlist(const Problem& problem, const Device& device, Strategy wanted,
+                            bool whole);
 
 }  // namespace torchnorm::cuda

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "common/dtype.h"
 #include "cuda/launch.h"
@@ -63,7 +64,7 @@ void post(uint64_t* global, uint64_t word);
 uint64_t wait_for_change(const uint64_t* global, uint64_t from);
 
 // Fibers switch only where they wait.
-inline void atomic_add(int* address, int value) { *address += value; }
+inline int atomic_add(int* address, int value) { return std::exchange(*address, *address + value); }
 inline void atomic_and(uint32_t* address, uint32_t value) { *address &= value; }
 inline void atomic_or(uint32_t* address, uint32_t value) { *address |= value; }
 
