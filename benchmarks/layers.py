@@ -140,6 +140,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     add("--warm", action="store_true", help="reuse memory for tensors of any size")
     add("--compile", action="store_true", help="also time torch.compile; takes seconds per case")
     add("--strategies", action="store_true", help="also time each CUDA strategy that can run")
+    add("--timed-plans", action="store_true", help="turn on torch.backends.cudnn.benchmark")
     add("--graph", action="store_true", help="also time replays of a CUDA graph")
     add("--budget", type=float, help="take the cases in random order for this many seconds")
     add("--control", action="store_true", help="also time torch against itself")
@@ -154,7 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     device, gpu = arguments.device, arguments.device.type == "cuda"
     torch.manual_seed(0)
     torch.set_num_threads(arguments.threads)
-    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.benchmark = arguments.timed_plans
     timing.pin_allocator(arguments.warm)
     dtypes = [
         getattr(torch, name)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import torchnorm
 from torchnorm import _C
 from torchnorm.compiler import backend
 
@@ -88,9 +87,13 @@ def _kernel_elements(call: dict[str, Any], batch: int) -> float:
     order = torch.contiguous_format
     if not x.is_contiguous():
         order = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
-    full = torch.empty((batch, *x.shape[1:]), dtype=torch.float16, memory_format=order)
-    plan = torchnorm.tuning.plan(full, backward=backward, groups=call["groups"] or 0)
-    return once + again * (1 - plan.on_chip)
+    full = torch.empty((batch, *x.shape[1:]), device="meta", memory_format=order)
+    another = first > x.numel() * (1 + backward)
+    plan = _C.plan(
+        *(False, 0, full.shape, full.stride(), ELEMENT_BYTES, call["channel_dim"], call["groups"]),
+        *(False, backward, another, gated),
+    )
+    return once + again * (1 - plan["on_chip"])
 
 
 def _record(model: nn.Module, x: Tensor, inner: str | None) -> Recorder:

@@ -11,12 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchnorm
-from benchmarks.fit_cost import WORK
 from tests import emulator
 from tests.conftest import EMULATED, GPU, backend, only_on
 from tests.oracle import check, padded, random
 from tests.test_cuda_kernels import two_gradients, two_norms
-from torchnorm import _C
 from torchnorm.tuning import STRATEGIES, plan, strategy
 
 # The shape for a batch of n, and whether it is channels_last.
@@ -47,7 +45,7 @@ def test_both_sides_of_every_boundary(request, device, family, dtype):
 
     def regime(n):
         x = unallocated(shape_of(n), last, dtype, device)
-        plans = [plan(x, backward=backward) for backward in (False, True)]
+        plans = [plan(x), plan(x, backward=True), plan(x, residual=True)]
         return [
             (
                 p.strategy,
@@ -147,19 +145,11 @@ def test_two_passes_take_two_launches_each_way(groups, launches):
 def test_a_forward_residual_leaves_the_input_its_room_on_chip(last, least_share):
     """Its few slots take the place of the reduction's terms, of which planes have fewer."""
 
-    def held_bytes(residual):
-        """The least that any plan reads again, as bytes that it does not."""
-        x = unallocated((256, 256, 56, 56), last)
-        with torch.no_grad():
-            (plans,) = _C.time_plans(
-                lambda: torchnorm.BatchNorm(256)(x, residual=x if residual else None)
-            )
-        works = [dict(zip(WORK, plan["work"], strict=True)) for plan in plans]
-        return max((x.nbytes - work["reread"]) / work["rounds"] for work in works if work["reread"])
-
+    x = unallocated((1024, 64, 112, 112) if not last else (128, 64, 56, 56), last)
     with backend("emulated-grid"):
-        emulator.configure(emulator.H100, dry=True)
-        assert held_bytes(True) >= least_share * held_bytes(False) > 20e6
+        emulator.configure(emulator.H100)
+        alone, added = plan(x), plan(x, residual=True)
+    assert 0 < alone.on_chip < 1 and added.on_chip >= least_share * alone.on_chip
 
 
 def test_no_grid_by_default_beside_collectives_that_may_run_kernels(tmp_path):
@@ -213,13 +203,14 @@ def test_every_plan_is_within_the_devices_limits(data):
         shape, data.draw(st.booleans()), data.draw(st.sampled_from([torch.half, torch.float]))
     )
     groups = data.draw(st.sampled_from([0, 1, math.gcd(shape[1], 32), shape[1]]))
+    residual = data.draw(st.booleans())
     with backend("emulated-any"):
         for gpu, name, backward, masked in itertools.product(
             (emulator.T4, emulator.H100), [*STRATEGIES, "any"], *[(False, True)] * 2
         ):
             emulator.configure(gpu)
             with strategy(name):
-                p = plan(x, backward=backward, groups=groups, masked=masked)
+                p = plan(x, backward=backward, groups=groups, masked=masked, residual=residual)
             assert name in (p.strategy, "any") or p.strategy == "two_pass"
             assert (
                 0 < p.workers < 2**31

@@ -17,6 +17,8 @@ from tests.conftest import backend
 from tests.oracle import check, padded, random
 from tests.test_cuda_kernels import two_gradients, two_norms
 from tests.test_cuda_strategies import unallocated
+from torchnorm._core import kernels
+from torchnorm._core.call import Operands, Running, Settings
 from torchnorm.tuning import plan, strategy
 
 SHAPE = (16, 16, 12, 12)
@@ -46,6 +48,10 @@ def favouring(name):
     return lambda launch: 1 if strategy_of(launch) in (name, "block") else 50
 
 
+def only_grid(launch):
+    return 1 if launch.cooperative else 50
+
+
 def launches_of(settings, step, clock=lambda launch: 1):
     with emulator.recorded(settings, clock) as launches:
         step()
@@ -71,6 +77,16 @@ def test_the_fastest_plan_wins_and_is_remembered(name):
 
     assert [strategy_of(launch) for launch in launches_of(settings, in_a_new_thread)] == [name] * 2
     assert settings.waits == waits > 0
+
+
+def test_a_pass_with_a_residual_has_a_winner_of_its_own():
+    settings, x = new_gpu(emulator.H100, dry=True), unallocated((32, 128, 28, 28)).requires_grad_()
+    y = []
+    launches_of(settings, lambda: y.append(torchnorm.BatchNorm(128)(x, "relu", x)), only_grid)
+    launches_of(settings, lambda: torch.autograd.grad(y, x, x), only_grid)
+    for backward in (False, True):
+        assert plan(x, backward=backward, residual=True).strategy == "grid"
+        assert plan(x, backward=backward).strategy != "grid"
 
 
 def test_the_planners_choice_wins_a_near_tie():
@@ -132,9 +148,6 @@ def test_a_search_changes_no_statistic_and_no_gradient(momentum, checkpointed):
 
 
 def test_an_input_that_is_overwritten_gets_no_trial():
-    from torchnorm._core import kernels
-    from torchnorm._core.call import Operands, Running, Settings
-
     settings, x = new_gpu(), random(SHAPE, "cpu")
     expected = (x - 3) / 2
     running = Running(torch.full((SHAPE[1],), 3.0), torch.full((SHAPE[1],), 4.0))
@@ -165,7 +178,7 @@ def test_these_settings_keep_to_the_planners_choice(flag, monkeypatch, request):
     settings, layer = new_gpu(emulator.H100, dry=True), torchnorm.BatchNorm(128)
     known, new = unallocated((32, 128, 28, 28)), unallocated((8, 128, 28, 28))
     planned = plan(known)
-    launches_of(settings, lambda: layer(known), lambda launch: 1 if launch.cooperative else 50)
+    launches_of(settings, lambda: layer(known), only_grid)
     assert plan(known) != planned
     if flag == "deterministic":
         torch._C._set_deterministic_algorithms(True)
@@ -183,7 +196,7 @@ def test_a_capture_uses_a_known_winner_and_leaves_the_search_for_later():
     x = unallocated((32, 128, 28, 28))
     for capturing, searches, cooperative in [(1, False, False), (0, True, True), (1, False, True)]:
         settings.capturing = capturing
-        launches = launches_of(settings, lambda: layer(x), lambda it: 1 if it.cooperative else 50)
+        launches = launches_of(settings, lambda: layer(x), only_grid)
         assert (len(launches) > 1, launches[-1].cooperative) == (searches, cooperative)
 
 
@@ -196,7 +209,7 @@ def test_a_refused_plan_does_not_win():
 def test_a_strategy_that_is_forced_or_left_out_stays_so():
     settings, layer = new_gpu(emulator.H100, dry=True), torchnorm.BatchNorm(128)
     x = unallocated((32, 128, 28, 28))
-    launches_of(settings, lambda: layer(x), lambda launch: 1 if launch.cooperative else 50)
+    launches_of(settings, lambda: layer(x), only_grid)
     with strategy("cluster"):
         assert all(launch.clustered for launch in launches_of(settings, lambda: layer(x)))
 

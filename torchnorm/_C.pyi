@@ -73,5 +73,7 @@ def plan(
     groups: int | None,
     masked: bool,
     backward: bool,
+    reads_another: bool,
+    gated: bool,
     /,
 ) -> dict[str, Any]: ...

@@ -36,8 +36,13 @@ def plan(
     groups: int = 0,
     masked: bool = False,
     channel_dim: int = 1,
+    residual: bool = False,
 ) -> Plan:
-    """The plan for a training pass over `input`: BatchNorm's, or GroupNorm's with `groups`."""
+    """The plan for a training pass over `input`: BatchNorm's, or GroupNorm's with `groups`.
+
+    With `residual`, the pass adds one before a ReLU. Under torch.backends.cudnn.benchmark, this is
+    the plan that was timed fastest, once such a pass has run.
+    """
     channel_dim = checks.channel_axis(input, channel_dim, grouped=groups != 0)
     if not (input.is_cpu or input.is_cuda):
         raise ValueError(f"input must be on the CPU or a CUDA device, got {input.device}")
@@ -59,6 +64,8 @@ def plan(
                 groups or None,
                 masked,
                 backward,
+                residual and not backward,
+                residual,
             )
         )
 

@@ -9,16 +9,21 @@
 
 namespace torchnorm {
 
+// `reads_another` tensor of the input's size, such as a residual.
 inline py::dict plan(bool cuda, int device, const std::vector<int64_t>& sizes,
                      const std::vector<int64_t>& strides, int element, int64_t channel_dim,
-                     std::optional<int64_t> groups, bool masked, bool backward) {
+                     std::optional<int64_t> groups, bool masked, bool backward, bool reads_another,
+                     bool gated) {
   using namespace pybind11::literals;
-  static constexpr bool kSomeMask = true;
+  static constexpr bool kSome = true;  // a plan only asks which tensors there are
+  static uint8_t some_gates;
   Call call;
   call.shape = shape_of(sizes, strides, channel_dim, groups);
   if (call.shape.elements() == 0) throw py::value_error("an empty input has no plan");
   call.dtype = element == 8 ? DType::kFloat64 : element == 4 ? DType::kFloat32 : DType::kFloat16;
-  call.mask = masked ? &kSomeMask : nullptr;
+  call.mask = masked ? &kSome : nullptr;
+  call.residual = reads_another ? &kSome : nullptr;
+  call.gates = gated ? &some_gates : nullptr;
   const PlanReport report =
       backend_for(cuda).plan(call, backward, make_host(cuda ? device : 0, wants_benchmark(cuda)));
   return py::dict("strategy"_a = report.strategy, "slabs"_a = report.tiling.slabs,

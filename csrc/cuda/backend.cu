@@ -53,8 +53,9 @@ void backward(const Backward& pass, const Host& host) {
 
 PlanReport report_plan(const Call& call, bool backward, const Host& host) {
   const Context context = enter_device(host.device);
+  const Epilogue unmasked = call.residual || call.gates ? Epilogue::kAddRelu : Epilogue::kNone;
   const Question question{problem_of(call, backward), host.strategy,
-                          call.mask ? Epilogue::kAny : Epilogue::kNone};
+                          call.mask ? Epilogue::kAny : unmasked};
   const auto measured = host.benchmark ? Winners::find(context, question) : std::nullopt;
   const Plan plan =
       measured ? *measured : make_plan(question.problem, context.device, host.strategy);
