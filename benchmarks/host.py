@@ -28,6 +28,7 @@ class Case(NamedTuple):
     compiled: bool = False  # both sides, by Inductor
     mode: bool = False  # under a default device, which is a function mode
     subclass: bool = False
+    sliced: bool = False  # the gradient is a slice, as that of a concatenation's part is
     penalty: bool = False  # differentiate the gradient's norm
 
 
@@ -51,6 +52,7 @@ CASES = {
         for size, shape in SHAPES.items()
     },
     "train + ReLU, tiny": Case(relu=True),
+    "sliced gradient, one layer, tiny": Case(layers=1, sliced=True),
     "function mode, tiny": Case(mode=True),
     "subclass, 3 MB": Case(shape=(16, 64, 28, 28), layers=2, subclass=True),
     "gradient penalty, BatchNorm, 3 MB": Case(shape=(16, 64, 28, 28), layers=2, penalty=True),
@@ -64,6 +66,8 @@ CASES = {
 def make_step(case: Case, ours: bool, device: torch.device) -> Callable[[], object]:
     layers = [case.make(case.shape[1]).to(device) for _ in range(case.layers)]
     x, grad = (torch.randn(case.shape, device=device) for _ in range(2))
+    if case.sliced:
+        grad = torch.cat([grad, grad], 1)[:, : grad.size(1)]
     wanted = [x.requires_grad_(), *(p for m in layers for p in m.parameters() if p.requires_grad)]
     relu = nn.ReLU(inplace=True)
     if ours:

@@ -85,3 +85,21 @@ def test_a_checkpoint_is_an_operator_whose_graph_holds_its_context():
 )
 def test_the_settings_exist(part, names):
     assert [name for name in names if not hasattr(compat.config_of(part), name)] == []
+
+
+@pytest.mark.parametrize("way", ["plain", "checkpoint", "budget"])
+def test_what_the_partitioner_may_repeat_is_recognised(way):
+    seen = []
+
+    @torch.compiler.allow_in_graph
+    def look(x):
+        seen.append(compat.is_traced_to_run_once(x))
+        return x.sin()
+
+    def call(x):
+        return checkpoint(look, x, use_reentrant=False) if way == "checkpoint" else look(x)
+
+    torch.compiler.reset()
+    with compat.config_of("functorch").patch(activation_memory_budget=0.5 + (way != "budget") / 2):
+        torch.compile(call, backend="aot_eager")(torch.ones(2, requires_grad=True))
+    assert seen[-1] == (way == "plain") and not compat.is_traced_to_run_once(torch.ones(2))

@@ -173,8 +173,9 @@ def test_a_traced_projection_is_never_written_and_keeps_gates():
     x = torch.randn(3, 4, 5, 5).contiguous(memory_format=torch.channels_last)
     torch.compiler.reset()
     compiled(model, inner)(x, x, x)
-    target = torch.ops.torchnorm.norm_forward.default
-    results = [node.meta["val"] for node in graphs[0].graph.nodes if node.target is target]
+    # An operator that writes is the first argument of one that returns the buffers too.
+    target = (torch.ops.torchnorm.norm_forward_tracking.default,)
+    results = [node.meta["val"][:3] for node in graphs[0].graph.nodes if node.args[:1] == target]
     made = [(output.numel() > 0, gates.numel() > 0) for output, _, gates in results]
     assert made == [(True, False), (False, False), (True, True)]
 

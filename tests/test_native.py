@@ -126,7 +126,7 @@ def gapped(device):
             lambda v: {"residual_norm": ResidualNorm(v["mean"], None, None, 1)},
             "statistics",
         ),
-        (backward, lambda v: {"grad": gapped(v["input"].device)}, "grad"),
+        (backward, lambda v: {"residual": gapped(v["input"].device)}, "residual"),
         (backward, lambda v: {"totals": v["statistics"][:, :2].contiguous()}, "totals"),
         (backward, lambda v: {"rectified": v["input"]}, "rectified"),
         (backward, lambda v: {"input": None}, "input"),
@@ -141,6 +141,19 @@ def test_inconsistent_arguments_are_refused(device, entry, changes, argument):
     with pytest.raises(_C.Refusal) as caught:
         entry(values | changes(values))
     assert caught.value.argument == argument
+
+
+@native
+@pytest.mark.parametrize("form", ["gapped", "expanded", "transposed"])
+def test_gradients_with_other_strides_need_no_refusal(device, form):
+    values = good_values(device)
+    grad = {
+        "gapped": gapped(device).normal_(),
+        "expanded": torch.randn((), device=device).expand_as(values["input"]),
+        "transposed": values["grad"].mT.contiguous().mT,
+    }[form]
+    results = [backward(values | {"grad": g, "other_grad": g}) for g in (grad, grad.contiguous())]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_both_languages_have_the_same_activations():

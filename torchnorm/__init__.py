@@ -12,7 +12,7 @@ from torchnorm.layers.sync_batch_norm import SyncBatchNorm
 from torchnorm.optimization import optimize
 from torchnorm.scalers import MinMaxScaler, StandardScaler, Whitening
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNorm",

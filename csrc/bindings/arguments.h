@@ -84,15 +84,21 @@ class Arguments {
            !is_dense(input_.sizes(), input_.strides(), channels_last_axis, true);
   }
 
-  void* like_input(const Borrowed& tensor) const {
-    if (!tensor) return nullptr;
+  // Refuses a tensor that differs from the input in more than its strides.
+  bool is_laid_out_like_input(const Borrowed& tensor) const {
     tensor.check(tensor.dtype() == dtype_, Reason::kDtype);
     tensor.check(std::ranges::equal(tensor.sizes(), input_.sizes()), Reason::kShape);
+    require_same_device(tensor);
     for (int64_t axis = 0; axis < input_.rank() && shape_.elements() > 0; ++axis) {
-      tensor.check(input_.sizes()[axis] == 1 || tensor.strides()[axis] == input_.strides()[axis],
-                   Reason::kLayout);
+      if (input_.sizes()[axis] > 1 && tensor.strides()[axis] != input_.strides()[axis])
+        return false;
     }
-    return data(tensor);
+    return true;
+  }
+
+  void* like_input(const Borrowed& tensor) const {
+    if (tensor) tensor.check(is_laid_out_like_input(tensor), Reason::kLayout);
+    return tensor.data();
   }
 
   PerChannel per_channel(const Borrowed& tensor) const {
@@ -161,9 +167,13 @@ class Arguments {
     return data(tensor);
   }
 
-  void* data(const Borrowed& tensor) const {
+  void require_same_device(const Borrowed& tensor) const {
     tensor.check(tensor.is_cuda() == input_.is_cuda() && tensor.device() == input_.device(),
                  Reason::kDevice);
+  }
+
+  void* data(const Borrowed& tensor) const {
+    require_same_device(tensor);
     return tensor.data();
   }
 

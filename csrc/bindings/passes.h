@@ -6,6 +6,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/backends.h"
+#include "bindings/extras.h"
 
 namespace torchnorm {
 
@@ -64,6 +65,15 @@ inline py::object new_like_input(const Arguments& arguments) {
   const py::handle order =
       arguments.input().rank() == 4 ? torch.channels_last : torch.channels_last_3d;
   return torch.empty_like(input, py::arg("memory_format") = order);
+}
+
+// A gradient is often a slice of a concatenation's, or one value expanded. A refusal would take
+// longer than a small input's whole step.
+inline Borrowed in_input_layout(const Borrowed& gradient, const Arguments& arguments) {
+  if (!gradient || arguments.is_laid_out_like_input(gradient)) return gradient;
+  const py::object copy = empty_like(arguments.input().object());
+  if (!transpose_into(gradient.object(), copy)) attribute<"copy_">(copy)(gradient.object());
+  return Borrowed(copy);
 }
 
 // Whether torch's settings ask for plans to be chosen by timing. Plans round differently, so the
@@ -201,8 +211,10 @@ inline py::tuple backward(py::handle saved, py::handle settings, py::handle want
   describe(pass, arguments, saved, settings);
   pass.input = input.data();
   pass.batch_statistics = flag<"batch_statistics">(settings);
-  pass.grad_output = arguments.like_input(grad_output);
-  pass.other_grad_output = arguments.like_input({other_grad, "other_grad"});
+  const Borrowed first = in_input_layout(grad_output, arguments);
+  const Borrowed second = in_input_layout({other_grad, "other_grad"}, arguments);
+  pass.grad_output = first.data();
+  pass.other_grad_output = second.data();
   const Borrowed statistics = borrow<"statistics">(saved);
   pass.statistics = arguments.doubles<Moments>(statistics, shape.sets());
   require(grad_output && statistics, Reason::kType, "statistics");

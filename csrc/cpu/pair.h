@@ -65,13 +65,22 @@ struct Math<cpu::Pair<Half>> {
   static V mad(const V& a, const V& b, const V& c) {
     return {Each::mad(a.low, b.low, c.low), Each::mad(a.high, b.high, c.high)};
   }
+#if defined(__AVX512F__)
+  static V past_integer(const V& t) {
+    return {Each::past_integer(t.low), Each::past_integer(t.high)};
+  }
+  static V times_exp2(const V& v, const V& n) {
+    return {Each::times_exp2(v.low, n.low), Each::times_exp2(v.high, n.high)};
+  }
+#else
   static V clamp(const V& v, float least, float most) {
     return {Each::clamp(v.low, least, most), Each::clamp(v.high, least, most)};
   }
   static V as_exponent(const V& v) { return {Each::as_exponent(v.low), Each::as_exponent(v.high)}; }
+#endif
   static V reciprocal(const V& v) { return splat(1) / v; }
-  static V exp2(const V& t) { return cpu::exp2_by_bits(t); }
-  static V sigmoid(const V& z) { return cpu::sigmoid_by_bits(z); }
+  static V exp2(const V& t) { return cpu::vector_exp2(t); }
+  static V sigmoid(const V& z) { return cpu::vector_sigmoid(z); }
 };
 
 }  // namespace torchnorm

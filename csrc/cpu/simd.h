@@ -354,15 +354,16 @@ struct Math<cpu::Floats> : cpu::VectorMath<float> {
 #endif
   }
 
-#if defined(__AVX512F__)
-  static V exp2(V t) {
-    const V r = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-    return _mm512_scalef_ps(cpu::exp2_near_zero(r), t - r);
-  }
-#else
-  static V exp2(V t) { return cpu::exp2_by_bits(t); }
-  static V sigmoid(V z) { return cpu::sigmoid_by_bits(z); }
+  static V exp2(V t) { return cpu::vector_exp2(t); }
+  static V sigmoid(V z) { return cpu::vector_sigmoid(z); }
 
+#if defined(__AVX512F__)
+  // Less the nearest integer. Zero for an infinity.
+  static V past_integer(V t) {
+    return _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  }
+  static V times_exp2(V v, V n) { return _mm512_scalef_ps(v, n); }
+#else
   // The float whose exponent bits are the low bits of `v`.
   static V as_exponent(V v) { return bits_as<V>(bits_as<cpu::Words>(v) << 23); }
 

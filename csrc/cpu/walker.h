@@ -19,12 +19,13 @@ constexpr bool is_costly(Curve curve) {
 }
 
 // How many vectors a step takes at once; see pair.h. With AVX2 on Zen 3, SiLU is 20% faster on
-// four than on one, and 10% on two. More take longer to compile, so rarer cases get fewer.
+// four than on one, and 10% on two. With AVX-512 on Zen 5 it alone gains. More take longer to
+// compile, so rarer cases get fewer.
 template <class T, Epilogue E>
 inline constexpr int kAppliedAtOnce = [] {
-  if (kVectorBytes != 32 || kGeneral<E> || std::is_same_v<T, double>) return 1;
+  if (kVectorBytes < 32 || kGeneral<E> || std::is_same_v<T, double>) return 1;
   if (E == only(Curve::kSilu)) return std::is_same_v<T, Float16> ? 2 : 4;
-  return !is_costly(kOnlyCurve<E>) && std::is_same_v<T, BFloat16> ? 2 : 1;
+  return kVectorBytes == 32 && !is_costly(kOnlyCurve<E>) && std::is_same_v<T, BFloat16> ? 2 : 1;
 }();
 
 // A short formula needs several too, to hide the latency of its sums.

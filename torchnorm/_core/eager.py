@@ -55,7 +55,7 @@ class Normalise(torch.autograd.Function):
             try:
                 return _C.backward(saved, settings, wanted, grad, other_grad, None)
             except _C.Refusal:
-                pass  # as a gradient with other strides is
+                pass  # as a gradient of a tensor subclass is
         return autograd.backward(saved, settings, wanted, kernels, grad, other_grad)
 
 

@@ -99,7 +99,7 @@ def backward(
         return run(saved, settings, wanted, grad, other_grad, totals)
     except _C.Refusal:
         pass
-    # A gradient may have any strides, and a saved-tensor hook may return any form of a tensor.
+    # A saved-tensor hook may return any form of a tensor, and so may whatever makes the gradient.
     order, dtype, device = order_of(saved, grad), grad.dtype, saved.statistics.device
 
     def large(tensor: Tensor | None, dtype: torch.dtype = dtype) -> Any:
