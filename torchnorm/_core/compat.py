@@ -26,6 +26,12 @@ _functorch_is_active = torch._C._are_functorch_transforms_active
 _jit_is_tracing = torch._C._is_tracing
 
 
+def _modes_are_checkpoints() -> list[bool]:
+    """For each active dispatch mode, whether it is one of torch.utils.checkpoint's."""
+    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_modes()))
+    return [type(mode).__module__ == "torch.utils.checkpoint" for mode in modes]
+
+
 def is_transforming() -> bool:
     """Inside torch.func or forward-mode AD, which cannot see into a kernel."""
     return forward_ad._current_level >= 0 or _functorch_is_active()
@@ -262,9 +268,8 @@ def is_compiled(module: nn.Module) -> bool:
 
 def are_modules_watched() -> bool:
     """By a tracer, a transform, a hook on all of them, or any dispatch mode but a checkpoint's."""
-    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_modes()))
     return bool(
-        any(type(mode).__module__ != "torch.utils.checkpoint" for mode in modes)
+        (dispatch_modes() and not all(_modes_are_checkpoints()))
         or _jit_is_tracing()
         or is_transforming()
         or torch_module._has_any_global_hook()
@@ -350,8 +355,8 @@ def recompute_tags(policy: Any) -> dict[str, Any]:
 
 def is_traced_to_run_once(tensor: Tensor) -> bool:
     """Whether autograd is being traced out of a graph, whose partitioner will not repeat what is
-    traced now: it has none of those tags, and there is no budget for memory."""
-    if not isinstance(tensor, FunctionalTensor):
+    traced now: it is in no checkpoint, has none of those tags, and memory has no budget."""
+    if not isinstance(tensor, FunctionalTensor) or any(_modes_are_checkpoints()):
         return False
     tagged = recompute_tags(None).keys() & torch.fx.traceback.get_current_meta().keys()
     return not tagged and config_of("functorch").activation_memory_budget >= 1
