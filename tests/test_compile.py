@@ -19,6 +19,7 @@ import torchnorm
 from tests import conftest, emulator
 from tests.conftest import needs_gpu, only_on
 from tests.oracle import padded, random
+from torchnorm import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -115,13 +116,13 @@ def test_autograd_is_traced_out_of_the_graph(mode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("momentum", [0.1, None])
-@pytest.mark.parametrize("compiler", ["inductor", "torchnorm"])
-def test_a_compiled_layer_launches_no_more_than_an_eager_one(compiler, momentum, dtype):
+@pytest.mark.parametrize("chosen", ["inductor", compiler.backend], ids=["inductor", "ours"])
+def test_a_compiled_layer_launches_no_more_than_an_eager_one(chosen, momentum, dtype):
     layer = torchnorm.BatchNorm(6, momentum=momentum, dtype=dtype)
     x = random(SHAPES[0], "cpu", dtype).requires_grad_()
     counts = []
     with conftest.backend("emulated-default"):
-        for call in (layer, torch.compile(layer, fullgraph=True, backend=compiler)):
+        for call in (layer, torch.compile(layer, fullgraph=True, backend=chosen)):
             torch.autograd.grad(call(x), [x, *layer.parameters()], x)
             settings = emulator.configure()
             _, sources = run_and_get_code(

@@ -126,8 +126,14 @@ def run(facility, model, inputs):
 
 @table()
 @pytest.mark.parametrize("name", facilities.EXACT)
-def test_same_as_torch(pair, name):
-    ours, theirs, inputs = pair(last=True)
+def test_same_as_torch(request, pair, name):
+    row, route = request.node.callspec.params["pair"]
+    by_torch = route == "stock" or (route, name) == ("optimize", "forward mode")
+    # The GroupNorm of torch 2.10 fails in channels_last, and if a hook changes the layout.
+    faulty = by_torch and row.startswith(("Group", "Instance")) and torch.__version__ < "2.11"
+    if faulty and name == "hooks that reverse the axes":
+        pytest.skip("torch's own layer has a wrong gradient")
+    ours, theirs, inputs = pair(last=not faulty)
     # torch's own kernels have faults with channels_last, and in 2.10 with such hooks.
     facility = facilities.step if name.startswith("hooks that") else facilities.EXACT[name]
     expected = run(facility, theirs, [t.contiguous() for t in inputs])
