@@ -49,10 +49,10 @@ class Recorder(TorchDispatchMode):
         kind = getattr(op, "overloadpacket", None)
         results = result if isinstance(result, tuple | list) else [result]
         if args and args[0] is _ours.norm_forward_tracking.default:  # as AOTAutograd wraps it
-            names = {
+            defaults = {
                 argument.name: argument.default_value for argument in args[0]._schema.arguments
             }
-            self.passes.append(dict(names | kwargs, results=results))
+            self.passes.append(dict(defaults | kwargs, results=results))
         elif kind in (_ours.norm_forward, _ours.norm_backward):
             names = [argument.name for argument in op._schema.arguments]
             self.passes.append(dict(zip(names, args, strict=False), results=results))
