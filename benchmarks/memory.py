@@ -90,7 +90,9 @@ def make_step(model: nn.Module, way: str, x: Tensor, autocast: bool) -> Callable
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     (model, x), device = models.build(name, arguments), arguments.device
-    steps = {way: make_step(model, way, x, arguments.autocast) for way in arguments.ways}
+    has_blocks = any(type(module).__name__ in BLOCKS for module in model.modules())
+    ways = [way for way in arguments.ways if has_blocks or way != "checkpoint"]
+    steps = {way: make_step(model, way, x, arguments.autocast) for way in ways}
     losses = {}
     for way, step in steps.items():
         torch.manual_seed(1)
