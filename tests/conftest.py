@@ -115,3 +115,10 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def traces(caplog):
+    """Counts the graphs that have been through the pass."""
+    caplog.set_level("INFO", "torchnorm.compiler")
+    return lambda: sum(record.name == "torchnorm.compiler" for record in caplog.records)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from torchnorm._core import compat
+from torchnorm._core import compat, rebuilding
 from torchnorm.compiler import tracing
 
 
@@ -103,3 +104,17 @@ def test_what_the_partitioner_may_repeat_is_recognised(way):
     with compat.config_of("functorch").patch(activation_memory_budget=0.5 + (way != "budget") / 2):
         torch.compile(call, backend="aot_eager")(torch.ones(2, requires_grad=True))
     assert seen[-1] == (way == "plain") and not compat.is_traced_to_run_once(torch.ones(2))
+
+
+def test_the_names_that_rebuilding_uses():
+    x, called = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: called.append(compat.current_backward_pass()))
+    x.register_hook(lambda _: compat.after_backward(lambda: called.append("end")))
+    for _ in range(2):
+        x.sum().backward()
+    assert called[1::2] == ["end", "end"] and called[0] != called[2]
+    assert compat.version(torch.ones(1).add_(1)) == 1
+    assert compat.pack_hook() is compat.users_hooks() is None
+    with saved_tensors_hooks(abs, float):
+        seen = rebuilding.run(lambda: (type(compat.pack_hook()), compat.users_hooks()))
+    assert seen == (rebuilding.Recorder, (abs, float))

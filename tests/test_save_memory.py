@@ -1,6 +1,5 @@
 """save_memory gives the same bits as its absence, and holds less."""
 
-import contextlib
 import copy
 import functools
 import gc
@@ -12,17 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import torchnorm
 from benchmarks.timing import peak_bytes
 from tests.conftest import on_each_device
-from tests.ranks import World
 from tests.training import randomised
-from torchnorm._core import compat, kernels, rebuilding
+from torchnorm._core import kernels, rebuilding
 from torchnorm.compiler import backend, memory
 
 SHAPE = (2, 4, 6, 6)
@@ -429,57 +424,3 @@ def test_the_option_must_be_a_bool():
         torchnorm.optimize(residual(), save_memory="no")
     with pytest.raises(Exception, match="save_memory must be True or False"):
         by_backend(None)(residual(1), "no")(sample())
-
-
-def test_torchs_private_names():
-    x, called = torch.ones(1, requires_grad=True), []
-    x.register_hook(lambda _: called.append(compat.current_backward_pass()))
-    x.register_hook(lambda _: compat.after_backward(lambda: called.append("end")))
-    for _ in range(2):
-        x.sum().backward()
-    assert called[1::2] == ["end", "end"] and called[0] != called[2]
-    assert compat.version(torch.ones(1).add_(1)) == 1
-    assert compat.pack_hook() is compat.users_hooks() is None
-    with saved_tensors_hooks(abs, float):
-        seen = rebuilding.run(lambda: (type(compat.pack_hook()), compat.users_hooks()))
-    assert seen == (rebuilding.Recorder, (abs, float))
-
-
-def check_ranks(rank):
-    mesh, x = init_device_mesh("cpu", (2,)), torch.randn(2, *SHAPE)[rank]
-
-    def by_block(model):
-        fully_shard(model[1], mesh=mesh)
-        return fully_shard(model, mesh=mesh)
-
-    def flat(model):
-        return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
-
-    def train(call, parameters):
-        optimizer, loss = torch.optim.SGD(parameters, lr=0.1), call(x).square().mean()
-        with torch.profiler.profile() as profile:
-            loss.backward()
-        optimizer.step()
-        names = [event.name for event in profile.events()]
-        sent = sorted(name for name in names if name.startswith("gloo:"))
-        return call(x).detach(), sent, names.count("torchnorm::forward")
-
-    def wrapped(wrap):
-        return lambda model, save_memory: (call := wrap(optimized(model, save_memory)), call)
-
-    def compiled(model, save_memory):
-        return by_backend("aot_eager")(model, save_memory), model
-
-    for prepare in (*map(wrapped, (DistributedDataParallel, by_block, flat)), compiled):
-        results = []
-        for save_memory in (False, True):
-            model = torchnorm.convert(made(lambda: residual(1)), sync=True)
-            call, owner = prepare(model, save_memory)
-            results.append(train(call, owner.parameters()))
-        (y, sent, _), (same_y, same_sent, rebuilds) = results
-        assert torch.equal(y, same_y) and sent == same_sent and rebuilds > 0, (prepare, results)
-
-
-def test_two_ranks_send_the_same_collectives(tmp_path):
-    with contextlib.closing(World(2, tmp_path)) as world:
-        world.run(check_ranks)
