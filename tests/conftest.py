@@ -70,6 +70,11 @@ def backend(name, seed=0):
         if kind == "emulated":
             emulator.configure(seed=seed)
             stack.enter_context(cpu_tensors_served_by(emulator.library()))
+        elif kind == "timed":  # the emulator again, where plans are chosen by timing them
+            emulator.new_gpu(seed=seed)
+            stack.enter_context(cpu_tensors_served_by(emulator.library()))
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            patch.setattr(torch.backends.cudnn, "benchmark", True)
         elif kind in ("reference", "stock"):
             # A device that the kernels cannot run on, where torch's take their place.
             emulator.configure(machine=emulator.UNUSABLE["old GPU"][0])

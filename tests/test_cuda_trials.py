@@ -1,8 +1,6 @@
 """With torch.backends.cudnn.benchmark on, plans are chosen by timing: here by a pretend clock."""
 
 import copy
-import dataclasses
-import itertools
 import threading
 
 import pytest
@@ -14,6 +12,7 @@ from benchmarks.suites import RESNET50
 from benchmarks.timing import peak_bytes
 from tests import emulator
 from tests.conftest import backend
+from tests.emulator import new_gpu
 from tests.oracle import check, padded, random
 from tests.test_cuda_kernels import two_gradients, two_norms
 from tests.test_cuda_strategies import unallocated
@@ -22,13 +21,6 @@ from torchnorm._core.call import Operands, Running, Settings
 from torchnorm.tuning import plan, strategy
 
 SHAPE = (16, 16, 12, 12)
-_serial = itertools.count(1)
-
-
-def new_gpu(like=emulator.TINY, **options):
-    """Winners last as long as the process, so each test gets a device that has none yet."""
-    spare = like.shared_per_multiprocessor + next(_serial)
-    return emulator.configure(dataclasses.replace(like, shared_per_multiprocessor=spare), **options)
 
 
 @pytest.fixture(autouse=True)

@@ -79,6 +79,7 @@ def converted(model):
 ROUTES = {
     "kernels": ("best", converted),
     "cuda": ("emulated-any", converted),
+    "timed": ("timed-any", converted),
     "gpu": ("gpu-default", converted),
     "stock": ("stock", converted),
     "reference": ("reference", converted),
@@ -87,9 +88,10 @@ ROUTES = {
 
 
 def table(rows=tuple(ROWS), routes=("kernels", "cuda", "gpu", "stock", "reference")):
-    """And `optimize`, whose trace takes a while, with a few of the rows."""
+    """And, with a few of the rows, the routes whose trace or search takes a while."""
     cells = [(row, route) for row in rows for route in routes]
-    cells += [(row, "optimize") for row in ("BatchNorm, add, ReLU", "GroupNorm, scale, SiLU")]
+    few = ("BatchNorm, add, ReLU", "GroupNorm, scale, SiLU")
+    cells += [(row, route) for row in few for route in ("optimize", "timed")]
     return pytest.mark.parametrize(
         "pair",
         [

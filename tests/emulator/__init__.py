@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 import re
 import subprocess
 from pathlib import Path
@@ -74,7 +75,7 @@ class _Limits(ctypes.Structure):
     ]
 
 
-_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int] * 4, ctypes.c_bool)
+_OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, *[ctypes.c_int] * 3, ctypes.c_bool)
 
 
 class Settings(ctypes.Structure):
@@ -111,11 +112,19 @@ def configure(device=TINY, *, machine=WORKING, seed=0, refuse=False, dry=False, 
     return settings
 
 
+_serial = itertools.count(1)
+
+
+def new_gpu(like=TINY, **options):
+    """As configure, for a device with no timed plans yet: those last as long as the process."""
+    spare = like.shared_per_multiprocessor + next(_serial)
+    return configure(dataclasses.replace(like, shared_per_multiprocessor=spare), **options)
+
+
 class Launch(NamedTuple):
     kernel: str
     epilogue: int  # that a tile kernel applied, else -1
     blocks: int
-    threads: int
     clustered: bool
     cooperative: bool
 
@@ -135,9 +144,9 @@ def recorded(settings, microseconds=lambda launch: 1):
     """Gives a list that each Launch is added to. Each moves the pretend clock by so much."""
     launches, names = [], kernels()
 
-    def record(address, epilogue, blocks, threads, cluster, cooperative):
+    def record(address, epilogue, blocks, cluster, cooperative):
         name = names.get(address - ctypes.addressof(settings), "unknown")
-        launches.append(Launch(name, epilogue, blocks, threads, cluster > 1, cooperative))
+        launches.append(Launch(name, epilogue, blocks, cluster > 1, cooperative))
         settings.clock += microseconds(launches[-1])
 
     settings.on_launch = _OnLaunch(record)

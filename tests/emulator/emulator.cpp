@@ -35,7 +35,7 @@ struct Settings {
   int capturing;
   int launches, examinations, waits;
   double clock;  // in microseconds; only stall() and on_launch move it
-  void (*on_launch)(const void* kernel, int epilogue, int blocks, int threads, int cluster,
+  void (*on_launch)(const void* kernel, int epilogue, int blocks, int cluster,
                     bool cooperative);  // may be null
 };
 
@@ -334,7 +334,7 @@ bool emulate(const void* address, int epilogue, const Launch& launch,
   }
   if (emulator_settings.refuse && (launch.cooperative || launch.cluster > 1)) return false;
   if (emulator_settings.on_launch)
-    emulator_settings.on_launch(address, epilogue, launch.blocks, launch.threads, launch.cluster,
+    emulator_settings.on_launch(address, epilogue, launch.blocks, launch.cluster,
                                 launch.cooperative);
 
   std::mt19937 random(emulator_settings.seed * 7919u + emulator_settings.launches++);
